@@ -1,0 +1,124 @@
+"""Statistics of witnesses, and the verdicts drawn from them."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from .layout import Layout
+
+MEMORY_LIMIT = 0.15
+
+
+@dataclass(frozen=True)
+class Report:
+    """What one chain's checks found. A check that does not apply is NaN."""
+
+    failure: str | None = None  # the cause and a remedy
+    remark: str | None = None  # a check that did not hold, under a dynamics that only reports
+    memory: float = np.nan  # largest correlation between a particle's start and its end
+    divergence_rate: float = np.nan
+    acceptance_rate: float = np.nan
+    field_error: float = 0.0  # standard error that the witnesses leave in a mean, in sd
+    stability: float = np.nan  # least eigenvalue of I + feedback; negative on a saddle
+    witnesses: int = 0
+    steps: int = 0  # of the budget
+    history: dict[str, list[float]] = field(default_factory=dict)
+
+
+class Mixing(NamedTuple):
+    """How a batch of particles at the end of a path compares with its start."""
+
+    memory: float
+    memory_limit: float
+    slowest: int  # the probe that remembers most
+    drifting: int | None  # a probe whose mean has moved
+
+    @property
+    def forgotten(self) -> bool:
+        return self.memory <= self.memory_limit
+
+
+def path_tolerance(num_samples: int) -> float:
+    """The error a path may have, in sd: a third of its draws' Monte Carlo error.
+
+    ArviZ cannot see an error that all draws share. At this size its 95% intervals still
+    cover 93.7% of the time.
+    """
+    return 1 / (3 * np.sqrt(max(num_samples, 250)))
+
+
+def probes(*batches: np.ndarray) -> list[np.ndarray]:
+    """Bounded test functions, two for each column: its robust z-score, and the square of that.
+
+    The last batch sets the scale. Clipping keeps heavy tails from dominating.
+    """
+    sample = batches[-1][:: max(1, len(batches[-1]) // 512)]
+    low, middle, high = np.sort(sample, 0)[(len(sample) * np.array([0.16, 0.5, 0.84])).astype(int)]
+    scale = np.where(high > low, (high - low) / 2, 1)
+    scores = [np.clip((batch - middle) / scale, -4, 4) for batch in batches]
+    return [np.hstack([z, z**2]) for z in scores]
+
+
+def standardised(columns: np.ndarray) -> np.ndarray:
+    """Columns with mean zero and unit variance; a constant one becomes zero."""
+    centred = columns - columns.mean(0)
+    return centred / np.maximum(np.sqrt(np.mean(centred**2, 0)), 1e-6)
+
+
+def compare(start: np.ndarray, end: np.ndarray, distinct: int) -> Mixing:
+    """Test that particles have forgotten their start, and that their law has stopped moving.
+
+    Rows are particles, of which ``distinct`` had different starts.
+    """
+    before, after = probes(start, end)
+    extreme = _expected_maximum(before.shape[1])
+    memories = np.abs(np.mean(standardised(before) * standardised(after), 0))
+    memories[(start == end).all(0).tolist() * 2] = 1.0
+    change = after - before
+    drifts = np.abs(change.mean(0)) / (change.std(0) + 1e-6) * np.sqrt(distinct)
+    return Mixing(
+        memory=float(memories.max()),
+        memory_limit=MEMORY_LIMIT + extreme / np.sqrt(len(end)),
+        slowest=int(memories.argmax()),
+        drifting=int(drifts.argmax()) if drifts.max() > extreme + 2 else None,
+    )
+
+
+def describe(probe: int, columns: int, layout: Layout) -> str:
+    """Name the site behind a probe; columns after the coordinates mix several sites."""
+    column = probe % columns
+    if column >= layout.latents.size:
+        return "the joint distribution"
+    return f"site {layout.latents.owner(column)!r}"
+
+
+def disagreement(clouds: list[np.ndarray], layout: Layout) -> str | None:
+    """Test that independent chains found the same law, from a cloud of witnesses each."""
+    if len(clouds) < 2:
+        return None
+    count = min(len(cloud) for cloud in clouds)
+    pooled = np.concatenate([cloud[:: len(cloud) // count][:count] for cloud in clouds])
+    values = probes(pooled)[0].reshape(len(clouds), count, -1)
+    means = values.mean(1)
+    # Resampling leaves duplicates, so a cloud is worth about half its size.
+    error = np.sqrt(values.var(1).mean(0) / min(count / 2, 1024)) + 1e-6
+    gaps = np.abs(means - means.mean(0)).max(0) / error
+    if gaps.max() <= _expected_maximum(means.size) + 2.5:
+        return None
+    where = describe(int(gaps.argmax()), pooled.shape[1], layout)
+    if layout.interacting:
+        return (
+            f"The chains settled in different phases, which differ in {where}: the free energy "
+            "has several minima. Read each chain on its own with on_failure='warn' and "
+            "get_samples(group_by_chain=True), or break the symmetry in the model."
+        )
+    return (
+        f"The chains disagree about {where}, as when they find different modes. Identify the "
+        "model (by an ordering constraint, say), or choose a mode with init_strategy."
+    )
+
+
+def _expected_maximum(count: int) -> float:
+    """About the largest of so many absolute standard normal variates."""
+    return float(np.sqrt(2 * np.log(2 * count)))

@@ -1,0 +1,80 @@
+"""Kernel gradient discrepancy (Chazal et al., 2025): how far draws are from stationarity."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import engine, model
+from .arguments import require_number
+from .dynamics.adaptive import require_full_data
+from .dynamics.empirical import scores_in_blocks
+from .model import Call
+from .problem import Problem
+from .stein_kernels import require_kernel, stein_sums
+
+
+def kernel_gradient_discrepancy(
+    model: Callable[..., Any],
+    samples: Mapping[str, Any],
+    model_args: tuple[Any, ...] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    *,
+    temperature: float = 1.0,
+    kernel: str = "imq",
+    bandwidth: float = 1.0,
+) -> float:
+    """The kernel Stein discrepancy, with the score of the draws' own mean field.
+
+    The score is ``b(x) = −∇(first variation of F at the draws' empirical law) / τ``, in
+    unconstrained space. For an ordinary model that is the usual score. The result is the root
+    of a V-statistic, with a floor of order ``n^(−1/2)``, so compare draws at equal n and with
+    one kernel. It takes ``O(n²)`` time in bounded memory.
+
+    Args:
+        model: An ordinary or an interacting model.
+        samples: Constrained draws of each latent, with one leading axis.
+        model_args: The model's arguments.
+        model_kwargs: Its keyword arguments.
+        temperature: τ.
+        kernel: ``"imq"`` for ``(1 + r²)^(−1/2)`` or ``"rbf"`` for ``exp(−r² / 2)``.
+        bandwidth: The unit of the distance r.
+    """
+    call = Call(model, tuple(model_args), model_kwargs or {})
+    problem = Problem.from_model(call, require_number("temperature", temperature), None)
+    scale = require_number("bandwidth", bandwidth)
+    return (
+        discrepancy(problem, unconstrained(problem, samples), require_kernel(kernel), scale) / scale
+    )
+
+
+def discrepancy(problem: Problem, positions: np.ndarray, kernel: str, bandwidth: Any) -> float:
+    """KGD of unconstrained positions, in units of the bandwidth, which may differ by coordinate."""
+    require_full_data(problem.energy, "A discrepancy")
+    scores = scores_in_blocks(problem.energy, positions, engine.block_size(problem.width))
+    total, _ = stein_sums((positions - positions.mean(0)) / bandwidth, scores * bandwidth, kernel)
+    return float(np.sqrt(max(total, 0)) / len(positions))
+
+
+def unconstrained(problem: Problem, samples: Mapping[str, Any]) -> np.ndarray:
+    """Pack constrained draws into rows of unconstrained positions."""
+    latents, call = problem.energy.layout.latents, problem.call
+    assert call is not None
+    values = {name: np.asarray(samples[name], float) for name in latents.names if name in samples}
+    if len({value.shape[:1] for value in values.values()}) > 1 or any(
+        v.shape[:1] in ((), (0,)) for v in values.values()
+    ):
+        raise ValueError("samples must give every latent site the same, positive number of draws.")
+
+    def one(values: dict[str, jax.Array]) -> jax.Array:
+        return latents.pack(model.unconstrain(call, values, dict(latents.shapes), "samples"))
+
+    positions = np.asarray(jax.jit(jax.vmap(one))(values) if values else one({}))
+    for name, rows in latents.unpack(positions).items():
+        if not jnp.isfinite(rows).all():
+            raise ValueError(
+                f"samples of {name!r} hold values that are not finite or outside its support."
+            )
+    return positions

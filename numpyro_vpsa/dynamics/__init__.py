@@ -1,0 +1,1 @@
+"""The choices of `update` and `move` that run on the engine."""

@@ -1,0 +1,261 @@
+"""One chain of the default dynamics: a warm-up, then rounds of witnesses until the checks hold.
+
+In a round, virtual particles start from the cloud, replay the path as draws would, and
+testify once. They update the field and become the next cloud.
+"""
+
+import dataclasses
+from collections import defaultdict
+
+import numpy as np
+
+from .. import checks
+from ..checks import Mixing, Report
+from ..problem import Problem
+from ..progress import Monitor
+from .ensemble import Ensemble
+from .hmc import Walker
+from .interaction import TRUST_RADIUS, Interaction, Proposal
+from .metric import leading_axes
+from .newton import MARGINAL
+
+_MOST_MOVES = 256
+_MOST_FLOATS = 2**23  # in the positions of one round
+_IMPROPER = (
+    "The particles ran off to infinity, so the target looks improper: some direction has no "
+    "prior or data to confine it. Give every latent a proper prior."
+)
+
+
+class _Stop(Exception):
+    """The chain can get no further."""
+
+
+class Chain:
+    """The state of one independent witness path."""
+
+    def __init__(
+        self, problem: Problem, rng: np.random.Generator, monitor: Monitor, max_steps: int
+    ) -> None:
+        self.monitor, self.max_steps = monitor, max_steps
+        self.ensemble = Ensemble(problem, rng, monitor.tick)
+        self.interaction = Interaction(self.ensemble) if problem.energy.layout.interacting else None
+        self.moves, self.warm = 2, False
+        self.history: dict[str, list[float]] = defaultdict(list)
+        self.report = Report(failure="The warm-up did not finish.")
+
+    def run(self, num_samples: int) -> Report:
+        """Work until the path is good for ``num_samples`` draws, or the budget is spent.
+
+        A later call renews the path from fresh witnesses, so its error is independent.
+        """
+        self.num_samples, self.tolerance = num_samples, checks.path_tolerance(num_samples)
+        self.steps, self.witnesses = 0.0, 0
+        try:
+            with np.errstate(all="ignore"):
+                if not self.warm:
+                    self._warm_up()
+                self._refine()
+        except _Stop as stop:
+            self._note(failure=str(stop))
+        except (FloatingPointError, np.linalg.LinAlgError):
+            self._note(
+                failure="The energy or the field became NaN or infinite. Check that the target is "
+                "proper, and the model defined wherever a particle or a mean can go."
+            )
+        self._note(steps=round(self.steps), witnesses=self.witnesses, history=dict(self.history))
+        return self.report
+
+    def _warm_up(self) -> None:
+        self.monitor.phase("finding the modes")
+        if self.interaction:
+            self.interaction.reset_means(self.ensemble.cloud[1::4])
+        self.ensemble.descend()
+        if self.interaction:
+            self.monitor.phase("raising the interaction")
+            self._temper(self.interaction)
+        self.warm = True
+
+    def _temper(self, interaction: Interaction) -> None:
+        """Raise the interaction from nearly nothing, as fast as the cloud can follow."""
+        for _ in range(2):
+            witnesses = self._advance(self.ensemble.size, 2)
+        interaction.weaken(witnesses)
+        while True:
+            self._note(
+                failure=f"The warm-up reached {interaction.strength:.2g} of the interaction's "
+                "strength and had not settled. The answer may lie very far from the prior."
+            )
+            proposal = interaction.propose(witnesses, len(witnesses.position), self.tolerance)
+            signal = np.sqrt(max(proposal.size**2 - proposal.noise**2, 0))
+            self._record(proposal, interaction.apply(proposal, 0.35 / max(proposal.noise, 0.35)))
+            if signal < max(TRUST_RADIUS, proposal.noise):
+                if interaction.strength == 1:
+                    return
+                interaction.strength = min(1.0, interaction.strength * (3 if signal < 0.3 else 1.6))
+            witnesses = self._advance(self.ensemble.whole_blocks(interaction.least_witnesses), 2)
+
+    def _advance(self, count: int, moves: int) -> Walker:
+        """A warm-up round, which always retunes."""
+        witnesses = self._call(self.ensemble.starts(count), moves)
+        witnesses, _ = self.ensemble.drop_stragglers(witnesses)
+        self.ensemble.retune(witnesses, moves)
+        if self.interaction and not self.history:
+            self.ensemble.cloud = witnesses.position
+        return witnesses
+
+    def _refine(self) -> None:
+        self.monitor.phase("refining the path")
+        ensemble, interaction = self.ensemble, self.interaction
+        largest = max(ensemble.size, _MOST_FLOATS // ensemble.energy.dimension)
+        # The draws share the cloud's own sampling error, times what they remember of it.
+        cloud_size = min(max(ensemble.size, 512, self.num_samples // 2), largest)
+        count, passes, heard = ensemble.size, 0, 0
+        while True:
+            count = ensemble.whole_blocks(
+                max(count, interaction.least_witnesses if interaction else 0)
+            )
+            witnesses, failure = self._test_mixing(count)
+            passes = 0 if failure else passes + 1
+            wanted = ensemble.size if failure else cloud_size
+            if interaction is None:
+                ensemble.cloud = witnesses.position
+            else:
+                heard, needed, doubt = self._update(
+                    interaction, witnesses, heard * (passes > 0), cloud_size
+                )
+                wanted = wanted if failure else max(wanted, needed)
+                failure = failure or doubt
+            if not failure and passes >= 2 and len(ensemble.cloud) >= cloud_size:
+                return self._note(failure=None)
+            self._note(failure=failure or self.report.failure or "The path is not yet verified.")
+            count = min(wanted, (8 if interaction else 4) * count, largest, max(2**16, cloud_size))
+
+    def _test_mixing(self, count: int) -> tuple[Walker, str | None]:
+        """Replay the path and judge it. Any fault retunes the move."""
+        ensemble, moves = self.ensemble, self.moves
+        starts = ensemble.starts(count)
+        walked = self._call(starts, moves)
+        witnesses, lost = ensemble.drop_stragglers(walked)
+        mixing = self._compare(starts, walked)
+        diverged = float(walked.diverged.sum())
+        self._note(
+            memory=mixing.memory,
+            divergence_rate=diverged / (count * moves),
+            acceptance_rate=float(walked.accepted.mean()) / moves,
+        )
+        self.history["step"].append(self.steps)
+        self.history["memory"].append(mixing.memory)
+        layout, columns = ensemble.energy.layout, starts.shape[1] + 2
+        failure = None
+        if not mixing.forgotten:
+            failure = (
+                f"Particles remember their start in {checks.describe(mixing.slowest, columns, layout)} "
+                f"(correlation {mixing.memory:.2f} after {moves} moves), as with separated modes or a "
+                "funnel. Reparameterise the model, or identify it by an ordering constraint."
+            )
+        if mixing.drifting is not None:
+            failure = (
+                f"The law is still drifting in {checks.describe(mixing.drifting, columns, layout)}. "
+                "Check that the target is proper, or start nearer to it with init_strategy."
+            )
+        elif not mixing.forgotten and not lost:
+            decay = np.log(0.8 * checks.MEMORY_LIMIT) / np.log(min(mixing.memory, 0.99))
+            self.moves = int(min(np.ceil(moves * min(decay, 2.0)), _MOST_MOVES))
+        if lost or diverged > 1 + 1e-3 * count * moves:
+            failure = (
+                f"{max(diverged / moves, lost) / count:.1%} of trajectories diverged, so part of the "
+                "target, such as the neck of a funnel, is out of reach. Reparameterise the model "
+                "(LocScaleReparam for a hierarchy), and look for values that give NaN."
+            )
+            if mixing.drifting is None and not lost:
+                ensemble.rejection_target = max(ensemble.rejection_target / 2, 2e-3)
+        if failure:
+            ensemble.retune(witnesses, moves)
+        return witnesses, failure
+
+    def _compare(self, starts: np.ndarray, walked: Walker) -> Mixing:
+        """Watch each coordinate, the energy, and the widest direction."""
+        rows = slice(None, None, max(1, len(starts) // 4096))
+        points = [starts[rows], walked.position[rows]]
+        before, after = np.split(self.ensemble.tuning.metric.whiten(np.vstack(points)), 2)
+        axis = leading_axes(before[::2] + after[::2], 1)
+        sides = zip(points, (before, after), (walked.first_energy, walked.energy), strict=True)
+        start, end = (np.column_stack([x, y @ axis, energy[rows]]) for x, y, energy in sides)
+        return checks.compare(start, end, min(len(start), len(self.ensemble.cloud)))
+
+    def _update(
+        self, interaction: Interaction, witnesses: Walker, heard: int, cloud_size: int
+    ) -> tuple[int, float, str | None]:
+        """Average a Newton step into the field.
+
+        Returns how many witnesses the field now rests on, how many more it needs, and any doubt.
+        """
+        count, tolerance = len(witnesses.position), self.tolerance
+        if heard:
+            interaction.doubt_smoothness(witnesses)
+        pool_size = max(cloud_size, 2 * interaction.least_witnesses, interaction.counts.averaged)
+        step = interaction.propose(witnesses, pool_size, tolerance)
+        # The step also undoes the error of the witnesses before these.
+        slack = np.sqrt(1 + count / heard) if heard else 0.0
+        consistent = (
+            step.effect <= max(4 * slack * step.error, tolerance)
+            and step.size <= max(2.5 * slack * step.noise, 0.1)
+            and heard > 0
+        )
+        heard = count + (heard if consistent else 0)
+        share = interaction.apply(step, count / heard)
+        self._record(step, share)
+        self.witnesses += count
+        # Noise spread over many directions bends the law only at second order.
+        error = max(step.error, step.noise / 16, step.noise**2 * np.sqrt(count / heard) / 4)
+        error *= np.sqrt(count / heard)
+        self._note(field_error=error, stability=step.stability)
+        needed = 1.15 * heard * (error / tolerance) ** 2 - heard
+        doubt = None
+        if step.stability < MARGINAL:
+            doubt = (
+                f"The field is not stable (stability {step.stability:.2g}): the free energy is flat "
+                "or at a saddle, as at a phase transition or under a continuous symmetry. Change "
+                "the temperature, or break the symmetry in the model."
+            )
+        elif not step.resolved:
+            needed = max(needed, interaction.counts.averaged)
+            doubt = (
+                f"The field is too rough to represent (error {step.testimony.remainder:.2g} in log "
+                "density). Widen or weaken the interaction, or ask for fewer draws per chain."
+            )
+        elif not consistent or share < 0.999 * count / heard:
+            doubt = (
+                f"The field is not self-consistent: its last step moved a mean by {step.effect:.2g} "
+                "sd. The interaction may be too stiff, or have no equilibrium."
+            )
+        elif error > tolerance:
+            doubt = (
+                f"The witnesses leave an error of {error:.2g} sd, where {self.num_samples} draws per "
+                f"chain need {tolerance:.2g}. Ask for fewer draws per chain."
+            )
+        return heard, max(needed, count / 2 if doubt else 0), doubt
+
+    def _call(self, starts: np.ndarray, moves: int) -> Walker:
+        """Replay from ``starts``, and charge it to the budget."""
+        if self.steps >= self.max_steps:
+            raise _Stop(
+                f"{self.report.failure} If it only needs more work, raise "
+                f"Adaptive(max_steps={self.max_steps})."
+            )
+        self.steps += moves * max(1.0, len(starts) / max(2048, self.num_samples))
+        walkers = self.ensemble.walk(starts, moves)
+        if np.median(np.abs(walkers.position).max(1)) > 1e15:
+            raise _Stop(_IMPROPER)
+        return walkers
+
+    def _record(self, proposal: Proposal, share: float) -> None:
+        assert self.interaction is not None
+        self.history["field step"].append(self.steps)
+        self.history["strength"].append(self.interaction.strength)
+        self.history["field change"].append(share * proposal.size)
+        self.history["field noise"].append(share * proposal.noise)
+
+    def _note(self, **findings: object) -> None:
+        self.report = dataclasses.replace(self.report, **findings)  # type: ignore[arg-type]

@@ -1,0 +1,153 @@
+"""One chain's cloud of particles, and the move that is tuned to it."""
+
+from collections.abc import Callable
+from statistics import NormalDist
+
+import jax
+import numpy as np
+
+from .. import engine
+from ..energy import Field
+from ..problem import Problem
+from .hmc import Hamiltonian, Tuning, Walker
+from .metric import DENSE_LIMIT, fit_metric, leading_axes
+from .mixture import JUMP_LIMIT, Components, combine, fit_components
+
+MAX_LEAPFROGS = 128
+_DESCENT_ROUNDS = 40
+
+
+class Ensemble:
+    """The cloud μ₀ that virtual particles start from, their field and their tuning."""
+
+    def __init__(
+        self, problem: Problem, rng: np.random.Generator, tick: Callable[[], None]
+    ) -> None:
+        self.problem, self.energy, self.rng, self.tick = problem, problem.energy, rng, tick
+        self.block = engine.block_size(problem.width)
+        dimension = self.energy.dimension
+        least = 512 if self.energy.layout.interacting else max(self.block, 128)
+        self.size = self.whole_blocks(max(least, 3 * dimension if dimension <= DENSE_LIMIT else 0))
+        self.cloud = problem.starting_points(rng, self.size)
+        self.field: Field = self.energy.empty_field()
+        self.scouts: Components | None = None
+        self.rejection_target = 0.2
+        unit = fit_metric(*[np.zeros((2, dimension), self.energy.dtype)] * 2)
+        self.tuning = Tuning(unit, None, self.energy.dtype.type(0.5), np.int32(3))
+        self._fit_mixture(self.cloud)
+        self.scouts = None
+
+    def whole_blocks(self, count: float) -> int:
+        """Round a number of particles up to fill whole blocks."""
+        unit = max(self.block, 64)
+        return int(np.ceil(count / unit)) * unit
+
+    def starts(self, count: int) -> np.ndarray:
+        """``count`` points spread evenly over the cloud, with copies of a point adjacent."""
+        return self.cloud[np.arange(count) * len(self.cloud) // count]
+
+    def walk(self, starts: np.ndarray, moves: int, pace: np.ndarray | None = None) -> Walker:
+        """Replay the current path from the given points. With ``pace``, descend."""
+        transition = Hamiltonian(self.energy, self.field, self.tuning, np.bool_(pace is not None))
+        steps = transition.steps(moves)
+        blocks = engine.replay(
+            jax.device_put(transition) if len(starts) > 2 * self.block else transition,
+            lambda rows: Walker.at(starts[rows], 1.0 if pace is None else pace[rows]),
+            engine.new_stream(self.rng),
+            len(starts),
+            stops=transition.stops(moves, self.problem.width),
+            block=self.block,
+            tick=self.tick,
+        )
+        return engine.join(block for _, stop, block in blocks if stop == steps)
+
+    def descend(self) -> None:
+        """Bring dispersed starting points down to the modes, each at its own pace."""
+        walkers = self._finite_start()
+        dimension, best = self.energy.dimension, np.inf
+        leaders = max(self.size // 4, 2 * dimension if dimension <= DENSE_LIMIT else 0)
+        margin = 25 + 5 * dimension
+        for round_ in range(_DESCENT_ROUNDS):
+            order = np.argsort(walkers.energy)
+            elite = order[:leaders]
+            self.tuning = self.tuning._replace(
+                metric=fit_metric(walkers.position[elite], walkers.gradient[elite])
+            )
+            walkers = self.walk(walkers.position, 3, np.minimum(walkers.pace, 0.5))
+            energies = np.sort(walkers.energy)
+            level = float(energies[leaders // 2])
+            together = energies[leaders] < energies[0] + margin
+            if best - level < 1 + 0.3 * np.sqrt(dimension):
+                if together:
+                    break
+                walkers = self._replace(walkers, walkers.energy > energies[0] + margin)
+            elif round_ >= 8:
+                # Progress is slow. By now every basin has had its chance, so help the laggards.
+                walkers = self._replace(walkers, walkers.energy > level + margin)
+            best = level
+        walkers = self._replace(walkers, walkers.energy > walkers.energy.min() + margin)
+        metric = fit_metric(walkers.position, walkers.gradient)
+        step_size = self.tuning.step_size * min(1.5, float(np.median(walkers.pace)))
+        self.tuning = Tuning(metric, None, self.energy.dtype.type(step_size), np.int32(4))
+        self.cloud = walkers.position
+        self._fit_mixture(self.cloud)
+
+    def drop_stragglers(self, walkers: Walker) -> tuple[Walker, int]:
+        """Replace particles that are not finite, or stuck far above the rest in energy."""
+        energies = np.where(_finite(walkers), walkers.energy, np.inf)
+        lowest, quartile = np.sort(energies)[[len(energies) // 20, len(energies) // 4]]
+        if not np.isfinite(quartile):
+            raise FloatingPointError
+        excess = energies - quartile - 10 * (quartile - lowest)
+        stuck = (walkers.accepted < 1e-3) & (excess > 20)
+        lost = stuck | (excess > 25 + 5 * self.energy.dimension)
+        return self._replace(walkers, lost), int(lost.sum())
+
+    def retune(self, walkers: Walker, moves: int) -> None:
+        """Fit the metric, the trajectory and the mixture to particles that have just moved."""
+        metric = fit_metric(walkers.position, walkers.gradient)
+        # The energy error is near normal, with a standard deviation that grows as the step squared.
+        rejection = np.clip(1 - walkers.accepted.mean() / moves, 1e-3, 0.999)
+        errors = [NormalDist().inv_cdf((1 + r) / 2) for r in (self.rejection_target, rejection)]
+        step_size = self.tuning.step_size * np.clip(np.sqrt(errors[0] / errors[1]), 0.25, 2.0)
+        # A quarter period of the widest direction, found in one half and measured in the other.
+        first, second = np.array_split(metric.whiten(walkers.position[:2048]), 2)
+        variance = max(np.mean((second @ leading_axes(first, 1)) ** 2), np.mean(second**2), 1.0)
+        length = np.pi / 2 * np.sqrt(variance)
+        most = min(MAX_LEAPFROGS, 2 * self.tuning.leapfrogs)
+        leapfrogs = int(np.clip(np.ceil(length / step_size - 0.25), 2, most))
+        step_size = self.energy.dtype.type(min(1.1 * step_size, length / leapfrogs))
+        self.tuning = Tuning(metric, None, step_size, np.int32(leapfrogs))
+        self._fit_mixture(walkers.position)
+
+    def resample(self, points: np.ndarray, tilt: np.ndarray) -> None:
+        """Set the cloud to ``points`` reweighted by ``exp(−tilt)``."""
+        cumulative = np.exp(tilt.min() - tilt).cumsum()
+        marks = (np.arange(len(points)) + self.rng.random()) / len(points) * cumulative[-1]
+        self.cloud = points[np.searchsorted(cumulative, marks).clip(max=len(points) - 1)]
+
+    def _fit_mixture(self, points: np.ndarray) -> None:
+        if self.energy.dimension <= JUMP_LIMIT:
+            current = fit_components(points, self.tuning.metric)
+            self.scouts = self.scouts or current
+            mixture = combine(current, self.scouts, self.energy.dtype)
+            self.tuning = self.tuning._replace(mixture=mixture)
+
+    def _finite_start(self) -> Walker:
+        for _ in range(8):
+            walkers = self.walk(self.cloud, 0)
+            if (finite := _finite(walkers)).any():
+                return self._replace(walkers, ~finite)._replace(pace=walkers.pace / 4)
+            self.cloud = self.problem.starting_points(self.rng, self.size)
+        raise self.problem.no_finite_start(self.cloud, self.field)
+
+    def _replace(self, walkers: Walker, lost: np.ndarray) -> Walker:
+        if not lost.any():
+            return walkers
+        rows = np.arange(len(lost))
+        rows[lost] = self.rng.choice(rows[~lost], lost.sum())
+        return Walker(*(leaf[rows] for leaf in walkers))
+
+
+def _finite(walkers: Walker) -> np.ndarray:
+    return np.isfinite(walkers.energy) & np.isfinite(walkers.gradient).all(1)

@@ -1,0 +1,113 @@
+"""The default move: a mixture jump and a Hamiltonian trajectory, both Metropolis-adjusted."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..energy import Array, Energy, Field
+from ..engine import checkpoints, gaussian
+from .metric import Metric
+from .mixture import Mixture
+
+_DIVERGENCE = 1000.0
+
+
+class Tuning(NamedTuple):
+    """The settings of a move."""
+
+    metric: Metric
+    mixture: Mixture | None
+    step_size: Array
+    leapfrogs: Array
+
+
+class Walker(NamedTuple):
+    """A particle, with its energy ``e / τ`` and its tallies so far."""
+
+    position: Array
+    gradient: Array
+    energy: Array
+    first_energy: Array
+    pace: Array  # multiplies the step size; 1 except during the descent
+    accepted: Array
+    diverged: Array
+
+    @staticmethod
+    def at(position: np.ndarray, pace: Array = 1.0) -> "Walker":
+        zeros = np.zeros(len(position), position.dtype)
+        return Walker(position, np.zeros_like(position), zeros, zeros, zeros + pace, zeros, zeros)
+
+
+class Hamiltonian(NamedTuple):
+    """A transition that leaves ``exp(−e / τ)`` invariant, unless it is ``descending``.
+
+    Step 0 evaluates the energy. Later steps alternate jumps and trajectories. All three
+    share one leapfrog loop, so that the model is compiled once.
+    """
+
+    energy: Energy
+    field: Field
+    tuning: Tuning
+    descending: Array = np.False_
+
+    def steps(self, moves: int) -> int:
+        """The number of engine steps in so many moves."""
+        return 1 + moves * (1 if self.tuning.mixture is None else 2)
+
+    def stops(self, moves: int, width: int) -> list[int]:
+        """Step counts at which to pause, so that no compiled call lasts long."""
+        work = int(self.tuning.leapfrogs) * max(width, 2048)
+        return checkpoints(self.steps(moves), max(1, 2**20 // work))
+
+    def noise_size(self, particle: Walker) -> int:
+        return particle.position.size + 2
+
+    def move(self, step: jax.Array, noise: jax.Array, particle: Walker) -> Walker:
+        metric, mixture, step_size, leapfrogs = self.tuning
+        normal, choice, threshold = gaussian(noise[2:]), noise[0], noise[1]
+        start, log_ratio, flying = particle.position, jnp.zeros(()), step > 0
+        if mixture is not None:
+            jumping = step % 2 == 1
+            flying &= ~jumping
+            start, log_ratio = jax.lax.cond(
+                jumping & ~self.descending,
+                lambda: mixture.propose(particle.position, normal, choice),
+                lambda: (particle.position, jnp.zeros(())),
+            )
+        # A random step size breaks resonances, and lets a particle in a tight spot leave.
+        h = jnp.where(flying, step_size * particle.pace * (0.6 + 0.8 * choice), 0.0)
+
+        def leapfrog(_: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            position, momentum, *_ = state
+            position += h * metric.velocity(momentum)
+            energy, gradient = self.energy.value_and_grad(position, self.field)
+            energy, gradient = energy * coldness, gradient * coldness
+            return position, momentum - h * metric.force(gradient), energy, gradient
+
+        coldness = 1 / self.energy.temperature
+        momentum = normal - h / 2 * metric.force(particle.gradient)
+        position, momentum, energy, gradient = jax.lax.fori_loop(
+            0,
+            jnp.where(flying, leapfrogs, 1),
+            leapfrog,
+            (start, momentum, particle.energy, particle.gradient),
+        )
+        momentum += h / 2 * metric.force(gradient)
+        kinetic = jnp.sum((momentum - normal) * (momentum + normal)) / 2
+        error = energy - particle.energy + kinetic
+        chance = jnp.where(jnp.isfinite(error), jnp.exp(jnp.minimum(0, log_ratio - error)), 0.0)
+        accept = (threshold < chance) | (step == 0)
+        # A calm trajectory that ends where the density is zero has only met a wall.
+        diverged = ~(jnp.where(energy == jnp.inf, kinetic, error) < _DIVERGENCE)
+        growth = jnp.where(flying & self.descending, jnp.where(accept, 1.6, 0.25), 1.0)
+        return Walker(
+            position=jnp.where(accept, position, particle.position),
+            gradient=jnp.where(accept, gradient, particle.gradient),
+            energy=jnp.where(accept, energy, particle.energy),
+            first_energy=jnp.where(step == 0, energy, particle.first_energy),
+            pace=particle.pace * growth,
+            accepted=particle.accepted + flying * chance,
+            diverged=particle.diverged + (flying & diverged),
+        )

@@ -1,0 +1,106 @@
+"""The joint model of finitely many particles."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from . import lowering, model
+from .arguments import require_count, require_number
+from .model import Call
+
+
+def finite_population(
+    model: Callable[..., Any], size: int, temperature: float = 1.0
+) -> Callable[..., None]:
+    """The joint model of ``size`` particles, as an ordinary NumPyro model.
+
+    With empirical means m̂ and N = ``size``, its log density is::
+
+        −[Σᵢ U(xᵢ, m̂) + Σ_{i≠j} W(xᵢ, xⱼ) / (2 (N − 1))] / temperature
+
+    Each site gains a leading axis of particles, and each ``mean_field`` becomes a
+    deterministic site. As ``size`` grows, one particle's law approaches VPSA's answer.
+    """
+    return _FinitePopulation(
+        model, require_count("size", size), require_number("temperature", temperature)
+    )
+
+
+@dataclass(frozen=True)
+class _FinitePopulation:
+    model: Callable[..., Any]
+    size: int
+    temperature: float
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        call = Call(self.model, args, kwargs)
+        with jax.core.eval_context():
+            layout = lowering.survey(call)[0]
+        if layout.enumeration_dim is not None or layout.subsampled:
+            raise ValueError(
+                "finite_population takes neither discrete latents nor subsampled plates."
+            )
+        fixed, free = self._sample_latents(call, dict(layout.latents.shapes))
+
+        def each(function: Callable[[model.Run, Any], Any]) -> Any:
+            def one(fixed: Any, free: Any) -> Any:
+                return function(model.run_at(call, free, means, constrained=fixed), free)
+
+            return jax.vmap(one)(fixed, free)
+
+        # Each mean may depend on those before it.
+        means: dict[str, jax.Array] = {}
+        for name in layout.means.names:
+            values = each(lambda run, _, name=name: run.fields[name]["value"])  # type: ignore[misc]
+            is_log = name in layout.log_means
+            means[name] = (
+                jax.nn.logsumexp(values, 0) - np.log(self.size) if is_log else values.mean(0)
+            )
+            numpyro.deterministic(name, means[name])
+
+        def terms(run: model.Run, free: Any) -> Any:
+            log_p = sum(jnp.sum(v) for name, v in run.log_probs.items() if name not in run.pairs)
+            log_p = log_p / self.temperature + model.log_jacobian(run, free)
+            return log_p, lowering.site_values(run), {n: m["value"] for n, m in run.pairs.items()}
+
+        log_p, values, seen = each(terms)
+        for name, value in values.items():
+            if name.removeprefix("value/") not in fixed:
+                numpyro.deterministic(name.removeprefix("value/"), value)
+        numpyro.factor("_particles", log_p.sum())
+        if layout.pairs and self.size > 1:
+            first = jax.tree.map(lambda rows: rows[0], (fixed, free))
+            run = model.run_at(call, first[1], means, constrained=first[0])
+            total = sum(self._pair_sum(run, name, seen[name]) for name in layout.pairs)
+            numpyro.factor("_pairs", -total / (2 * (self.size - 1) * self.temperature))
+
+    def _sample_latents(
+        self, call: Call, shapes: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Flat priors: on its own support where that is fixed, and otherwise unconstrained."""
+        fixed, free = {}, {}
+        for name, (support, shape) in model.fixed_supports(call).items():
+            if support is None:
+                flat = dist.ImproperUniform(dist.constraints.real, (), (self.size, *shapes[name]))
+                free[name] = numpyro.sample(f"{name}_unconstrained", flat)
+            else:
+                fixed[name] = numpyro.sample(
+                    name, dist.ImproperUniform(support, (), (self.size, *shape))
+                )
+        return fixed, free
+
+    def _pair_sum(self, run: model.Run, name: str, values: Any) -> jax.Array:
+        """The sum over i ≠ j. The diagonal is never evaluated, as W may be singular there."""
+        others = (np.arange(self.size)[:, None] + np.arange(1, self.size)) % self.size
+
+        def energy(a: Any, b: Any) -> jax.Array:
+            return lowering.pair_energy(run, name, a, b)
+
+        partners = jax.tree.map(lambda rows: rows[others], values)
+        return jax.vmap(jax.vmap(energy, (None, 0)))(values, partners).sum()

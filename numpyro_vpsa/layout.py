@@ -1,0 +1,66 @@
+"""Where each named site lives in the flat vectors that the engine moves."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Packing:
+    """An ordered set of named shapes, laid end to end along the last axis."""
+
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.shapes)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.shapes]
+
+    def unpack(self, vector: Any) -> dict[str, Any]:
+        """Split ``(..., size)`` into ``{name: (..., *shape)}``."""
+        values, start = {}, 0
+        for name, shape in self.shapes:
+            stop = start + math.prod(shape)
+            values[name] = vector[..., start:stop].reshape(vector.shape[:-1] + shape)
+            start = stop
+        return values
+
+    def pack(self, values: Mapping[str, Any]) -> jax.Array:
+        """Join one value per name into a vector."""
+        parts = [jnp.broadcast_to(values[name], shape).ravel() for name, shape in self.shapes]
+        return jnp.concatenate(parts, dtype=float) if parts else jnp.zeros(0)
+
+    def flags(self, names: tuple[str, ...]) -> np.ndarray:
+        """Which entries of the vector belong to the given names."""
+        sizes = [math.prod(shape) for _, shape in self.shapes]
+        return np.repeat(np.array([name in names for name in self.names], bool), sizes)
+
+    def owner(self, index: int) -> str:
+        """The name that an entry of the vector belongs to."""
+        stops = np.cumsum([math.prod(shape) for _, shape in self.shapes])
+        return self.names[int(np.searchsorted(stops, index, side="right"))]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The structure of a model, apart from its data."""
+
+    latents: Packing  # unconstrained shapes
+    means: Packing
+    log_means: tuple[str, ...]
+    pairs: tuple[str, ...]
+    subsampled: tuple[str, ...]
+    enumeration_dim: int | None
+    dims: tuple[tuple[str, tuple[str | None, ...]], ...]  # plate names of each site's batch axes
+
+    @property
+    def interacting(self) -> bool:
+        return bool(self.means.shapes or self.pairs)

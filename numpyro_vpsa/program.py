@@ -1,0 +1,165 @@
+"""A Python function, traced once, as a pytree whose leaves are its data.
+
+Whatever the function closed over becomes an argument of the compiled code. New data of
+the same shape therefore reuse that code, XLA folds no large constants, and worker
+threads never touch NumPyro's global handler stack.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
+
+# XLA simplifies arithmetic with these, and data seldom equal them.
+_KEPT_LITERALS = (0.0, 1.0, -1.0, 0.5, -0.5, 2.0, np.inf, -np.inf)
+
+# For code that runs a few times, optimising takes longer than running.
+jit_quickly = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
+
+
+@dataclass(frozen=True)
+class _Code:
+    digest: str
+    outputs: tuple[str, ...]
+    jaxpr: core.Jaxpr = field(compare=False, repr=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Program:
+    """A function from arrays to named arrays, of which callers evaluate what they need."""
+
+    arrays: list[jax.Array]
+    scalars: jax.Array
+    code: _Code = field(metadata={"static": True})
+
+    def __call__(self, outputs: Iterable[str], *args: Any) -> dict[str, jax.Array]:
+        """Evaluate the named outputs."""
+        names = tuple(sorted(outputs))
+        jaxpr, used = _prune(self.code, names)
+        count = len(used) - len(self.arrays) - len(args)
+        start = len(self.arrays)
+        scalars = [self.scalars[i] if used[start + i] else None for i in range(count)]
+        inputs = [a for a, keep in zip([*self.arrays, *scalars, *args], used, strict=True) if keep]
+        return dict(zip(names, jax.core.eval_jaxpr(jaxpr, [], *inputs), strict=True))
+
+    def outputs(self, prefix: str) -> list[str]:
+        """The names of the outputs that start with ``prefix``."""
+        return [name for name in self.code.outputs if name.startswith(prefix)]
+
+    def reads(self, output: str, argument: int) -> bool:
+        """Whether an output depends on an argument, counted from zero."""
+        offset = len(self.arrays) + len(self.scalars)
+        return _prune(self.code, (output,))[1][offset + argument]
+
+    def shape(self, output: str) -> tuple[int, ...]:
+        """The shape of an output."""
+        return self._type(output).shape
+
+    def size(self, outputs: Iterable[str]) -> int:
+        """The bytes that the outputs take."""
+        return sum(self._type(name).size * self._type(name).dtype.itemsize for name in outputs)
+
+    def empty(self, output: str, rows: int) -> np.ndarray:
+        """Room for that many rows of an output."""
+        return np.empty((rows, *self.shape(output)), self._type(output).dtype)
+
+    def same_as(self, other: "Program") -> bool:
+        """Whether two programs have the same code and the same data."""
+        pairs = zip(jax.tree.leaves(self), jax.tree.leaves(other), strict=False)
+        return self.code == other.code and all(_bytes(a) == _bytes(b) for a, b in pairs)
+
+    def _type(self, output: str) -> Any:
+        return self.code.jaxpr.outvars[self.code.outputs.index(output)].aval
+
+    def width(self, outputs: Iterable[str], argument: int) -> int:
+        """The size of the largest array that the outputs derive from an argument."""
+        jaxpr, used = _prune(self.code, tuple(outputs))
+        offset = len(self.arrays) + len(self.scalars) + argument
+        derived = {jaxpr.invars[sum(used[:offset])]} if used[offset] else set()
+        for equation in jaxpr.eqns:
+            if any(isinstance(v, core.Var) and v in derived for v in equation.invars):
+                derived.update(equation.outvars)
+        return max((getattr(v.aval, "size", 1) for v in derived), default=1)
+
+
+def stage(function: Callable[..., dict[str, Any]], *args: Any) -> Program:
+    """Trace ``function``, which maps arrays to a flat dict of arrays."""
+    # A GPU's default precision spoils Metropolis acceptance on stiff models.
+    with jax.default_matmul_precision("highest"):
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    variables, scalars = [], []
+
+    def hoist(atom: Any) -> Any:
+        if not isinstance(atom, core.Literal) or atom.aval.dtype != dtype or atom.aval.shape:
+            return atom
+        if float(atom.val) in _KEPT_LITERALS:
+            return atom
+        variables.append(core.Var(atom.aval))
+        scalars.append(float(atom.val))
+        return variables[-1]
+
+    equations = [e.replace(invars=[hoist(atom) for atom in e.invars]) for e in closed.jaxpr.eqns]
+    outvars = [hoist(atom) for atom in closed.jaxpr.outvars]
+    invars = [*closed.jaxpr.constvars, *variables, *closed.jaxpr.invars]
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=equations)
+    digest = hashlib.sha256(str(jaxpr).encode())
+    for constant in _nested_constants(jaxpr):
+        digest.update(constant)
+    code = _Code(digest.hexdigest(), tuple(sorted(shapes)), jaxpr)
+    # NumPy inputs are copied, since the caller may go on to change them.
+    arrays = [a if isinstance(a, jax.Array) else np.array(a) for a in closed.consts]
+    return Program(*jax.device_put((arrays, np.array(scalars, dtype))), code)
+
+
+def ignoring_stop_gradient(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
+    """The same function, with derivatives that pass through ``stop_gradient``."""
+
+    def strip(closed: Any) -> Any:
+        equations = [
+            e.replace(primitive=core.primitives.copy_p)
+            if e.primitive is core.primitives.stop_gradient_p
+            else e.replace(params=jax.tree.map(visit, e.params, is_leaf=_is_opaque))
+            for e in closed.jaxpr.eqns
+        ]
+        return core.ClosedJaxpr(closed.jaxpr.replace(eqns=equations), closed.consts)
+
+    def visit(param: Any) -> Any:
+        return strip(param) if isinstance(param, core.ClosedJaxpr) else param
+
+    def transparent(argument: jax.Array) -> Any:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(argument)
+        values = core.jaxpr_as_fun(strip(closed))(argument)
+        return jax.tree.unflatten(jax.tree.structure(shapes), values)
+
+    return transparent
+
+
+def _is_opaque(node: Any) -> bool:
+    return type(node) not in (dict, tuple)
+
+
+@lru_cache(maxsize=4096)
+def _prune(code: _Code, outputs: tuple[str, ...]) -> tuple[core.Jaxpr, list[bool]]:
+    return dce_jaxpr(code.jaxpr, [name in outputs for name in code.outputs])
+
+
+def _bytes(array: Any) -> bytes:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
+
+
+def _nested_constants(jaxpr: Any) -> Iterator[bytes]:
+    """Data held inside jitted subfunctions, which the printed form leaves out."""
+    for equation in jaxpr.eqns:
+        for param in jax.tree.leaves(equation.params, is_leaf=_is_opaque):
+            yield from map(_bytes, getattr(param, "consts", ()))
+            if hasattr(param, "eqns"):
+                yield from _nested_constants(param)
