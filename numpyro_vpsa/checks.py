@@ -93,6 +93,20 @@ def describe(probe: int, columns: int, layout: Layout) -> str:
     return f"site {layout.latents.owner(column)!r}"
 
 
+def beyond_precision(positions: np.ndarray, gradients: np.ndarray, layout: Layout) -> str | None:
+    """Test that rounding is finer than the target. If not, it can pass for a confining wall."""
+    x, steepness = positions[:512], np.median(np.abs(gradients[:512]), 0)
+    span = np.maximum(np.abs(x).mean(0), 30 * np.abs(x - x.mean(0)).mean(0))
+    grain = span * steepness * np.finfo(x.dtype).eps
+    if grain.max() < 0.4:
+        return None
+    return (
+        f"Site {layout.latents.owner(int(grain.argmax()))!r} spans more than {x.dtype} can resolve. "
+        "The target may be improper: give every latent a proper prior. If it is proper, centre "
+        "and rescale the data, or call numpyro.enable_x64()."
+    )
+
+
 def disagreement(clouds: list[np.ndarray], layout: Layout) -> str | None:
     """Test that independent chains found the same law, from a cloud of witnesses each."""
     if len(clouds) < 2:
@@ -104,7 +118,12 @@ def disagreement(clouds: list[np.ndarray], layout: Layout) -> str | None:
     # Resampling leaves duplicates, so a cloud is worth about half its size.
     error = np.sqrt(values.var(1).mean(0) / min(count / 2, 1024)) + 1e-6
     gaps = np.abs(means - means.mean(0)).max(0) / error
-    if gaps.max() <= _expected_maximum(means.size) + 2.5:
+    # A small mode that one chain missed barely moves a mean, but lies far outside its range.
+    ends = [(cloud.min(0), cloud.max(0)) for cloud in clouds]
+    strays = np.max([(np.abs(pooled - (a + b) / 2) > b - a).sum(0) for a, b in ends], 0)
+    if strays.max() > 8 * len(clouds):
+        gaps = strays
+    elif gaps.max() <= _expected_maximum(means.size) + 2.5:
         return None
     where = describe(int(gaps.argmax()), pooled.shape[1], layout)
     if layout.interacting:

@@ -37,6 +37,7 @@ class Field(NamedTuple):
     landmarks: Array  # (chunks, chunk size, d)
     weights: Array  # (chunks, chunk size)
     chunks: Array  # how many are in use; changing it needs no compilation
+    tether: Array  # (d,), holds coordinates that only the interaction confines, during warm-up
     batch_key: Array  # (2,), the minibatch ξ
 
 
@@ -85,7 +86,8 @@ class Energy:
         shape = (chunks, chunk_size) if self.layout.pairs else (1, 0)
         landmarks = np.zeros((*shape, self.dimension), self.dtype)
         weights, key = np.zeros(shape, self.dtype), np.zeros(2, np.uint32)
-        return Field(zeros + self.is_log, zeros, zeros, landmarks, weights, np.int32(0), key)
+        tether = np.zeros(self.dimension, self.dtype)
+        return Field(zeros + self.is_log, zeros, zeros, landmarks, weights, np.int32(0), tether, key)
 
     def means(self, field: Field) -> jax.Array:
         """What the model's ``mean_field`` calls return, packed."""
@@ -161,6 +163,8 @@ class Energy:
             x, field = place(argument)
             outputs = self.evaluate([*sites, *self._named("feature/"), "jacobian"], x, field)
             value = strength * _total(outputs, "energy/") - self.temperature * outputs["jacobian"]
+            if self.layout.interacting:
+                value += jnp.sum(field.tether * x**2) / 2
             if self.layout.means.size:
                 value += jnp.sum(field.reaction * self.linear(self._packed(outputs), field))
             return value

@@ -24,6 +24,7 @@ class Problem:
     energy: Energy
     start: Program | None  # from a key to the centre and spread of the starting points
     strategy: Callable[..., Any] | None = None  # that made ``start``
+    found: np.ndarray | None = None  # points from earlier chains, to start from instead
 
     @staticmethod
     def from_model(
@@ -135,6 +136,8 @@ class Problem:
 
     def starting_points(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Points from the init strategy, or by default dispersed widely enough to find modes."""
+        if self.found is not None:
+            return rng.choice(self.found, count)
         assert self.start is not None
         keys = rng.integers(2**32, size=(count if self.start.reads("centre", 0) else 1, 2))
         centre, spread = map(np.asarray, _locations(self.start, keys.astype(np.uint32)))

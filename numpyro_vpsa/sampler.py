@@ -1,10 +1,11 @@
 """Run independent chains side by side: a path each, then its draws."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -22,32 +23,29 @@ T = TypeVar("T")
 PATH, DRAWS, REPLAYS, PREDICTIONS, COMPARISON = range(5)  # each purpose has its own generators
 
 
-class ChainResult(NamedTuple):
-    """One witness path, its checks and its draws."""
-
-    path: Path
-    report: Report
-    draws: Replayed
-
-
 def run_chains(
-    problem: Problem,
-    dynamics: Dynamics,
-    words: np.ndarray,
-    chains: int,
-    count: int,
-    monitor: Monitor,
-) -> list[ChainResult]:
+    problem: Problem, dynamics: Dynamics, words: np.ndarray, chains: int, count: int, monitor: Monitor
+) -> tuple[list[Path], list[Report], list[Replayed]]:
     """Make ``chains`` paths, with ``count`` draws from each."""
 
-    def run(chain: int) -> ChainResult:
-        path, report = next(dynamics.paths(problem, generator(words, PATH, chain), count, monitor))
-        monitor.phase("drawing")
-        return ChainResult(
-            path, report, draw(problem, path, generator(words, DRAWS, chain), count, monitor)
-        )
+    def make_paths(problem: Problem, attempt: int) -> Any:
+        def make(chain: int) -> tuple[Path, Report]:
+            return next(dynamics.paths(problem, generator(words, PATH, chain, attempt), count, monitor))
 
-    return side_by_side(run, range(chains))
+        return map(list, zip(*side_by_side(make, range(chains)), strict=True))
+
+    paths, reports = make_paths(problem, 0)
+    failed = any(report.failure for report in reports)
+    if not failed and not problem.energy.layout.interacting and verdict(problem, paths, reports):
+        # Each chain is sound but they found different modes, so start all from all of them.
+        found = np.concatenate([path.cloud for path in paths])
+        paths, reports = make_paths(dataclasses.replace(problem, found=found), 1)
+    monitor.phase("drawing")
+
+    def draws(chain: int) -> Replayed:
+        return draw(problem, paths[chain], generator(words, DRAWS, chain), count, monitor)
+
+    return paths, reports, side_by_side(draws, range(chains))
 
 
 def draw(

@@ -206,7 +206,7 @@ def _fingerprint(problem: Problem, positions: np.ndarray, field: Field) -> Array
         }
     if problem.energy.layout.pairs:
         values[f"pair/{problem.energy.layout.pairs[0]}"] = gram(
-            problem.energy, field, points, positions[-1, -4:]
+            problem.energy, field, points, positions[-1, -4:] + 0.1
         )
     return values
 

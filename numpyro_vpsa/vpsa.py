@@ -87,7 +87,7 @@ class VPSA(Kernel):
             f"num_chains × num_samples = {total:,} draws", total * problem.bytes_per_draw
         )
         with Monitor(total, self.progress_bar) as monitor:
-            results = sampler.run_chains(
+            paths, reports, draws = sampler.run_chains(
                 problem,
                 self.dynamics,
                 key_words(rng_key),
@@ -96,7 +96,6 @@ class VPSA(Kernel):
                 monitor,
             )
             monitor.phase("done")
-        paths, reports, draws = (list(column) for column in zip(*results, strict=True))
         failure = sampler.verdict(problem, paths, reports) or sampler.spoilt(draws)
         fit = Fit.from_draws(problem, paths, reports, draws, rng_key, self._settings(), failure)
         self.complain(failure, fit)

@@ -19,7 +19,7 @@ from .interaction import TRUST_RADIUS, Interaction, Proposal
 from .metric import leading_axes
 from .newton import MARGINAL
 
-_MOST_MOVES = 256
+_MOST_MOVES, _LEAST_REJECTION = 256, 3e-3
 _MOST_FLOATS = 2**23  # in the positions of one round
 _IMPROPER = (
     "The particles ran off to infinity, so the target looks improper: some direction has no "
@@ -50,7 +50,7 @@ class Chain:
         A later call renews the path from fresh witnesses, so its error is independent.
         """
         self.num_samples, self.tolerance = num_samples, checks.path_tolerance(num_samples)
-        self.steps, self.witnesses = 0.0, 0
+        self.steps, self.witnesses, self.futile = 0.0, 0, 0
         try:
             with np.errstate(all="ignore"):
                 if not self.warm:
@@ -115,8 +115,12 @@ class Chain:
             count = ensemble.whole_blocks(
                 max(count, interaction.least_witnesses if interaction else 0)
             )
+            moves = self.moves
             witnesses, failure = self._test_mixing(count)
             passes = 0 if failure else passes + 1
+            if passes < 2:
+                # Also after a first pass: a mode that a lone particle has found must get its share.
+                ensemble.retune(witnesses, moves)
             wanted = ensemble.size if failure else cloud_size
             if interaction is None:
                 ensemble.cloud = witnesses.position
@@ -132,16 +136,16 @@ class Chain:
             count = min(wanted, (8 if interaction else 4) * count, largest, max(2**16, cloud_size))
 
     def _test_mixing(self, count: int) -> tuple[Walker, str | None]:
-        """Replay the path and judge it. Any fault retunes the move."""
+        """Replay the path and judge it."""
         ensemble, moves = self.ensemble, self.moves
         starts = ensemble.starts(count)
         walked = self._call(starts, moves)
         witnesses, lost = ensemble.drop_stragglers(walked)
         mixing = self._compare(starts, walked)
-        diverged = float(walked.diverged.sum())
+        diverged = np.count_nonzero(walked.diverged)
         self._note(
             memory=mixing.memory,
-            divergence_rate=diverged / (count * moves),
+            divergence_rate=diverged / count,
             acceptance_rate=float(walked.accepted.mean()) / moves,
         )
         self.history["step"].append(self.steps)
@@ -162,16 +166,22 @@ class Chain:
         elif not mixing.forgotten and not lost:
             decay = np.log(0.8 * checks.MEMORY_LIMIT) / np.log(min(mixing.memory, 0.99))
             self.moves = int(min(np.ceil(moves * min(decay, 2.0)), _MOST_MOVES))
-        if lost or diverged > 1 + 1e-3 * count * moves:
+        # The share that diverges within a mixing time is about the mass that is out of reach.
+        if lost or diverged > 1.5e-3 * count:
             failure = (
-                f"{max(diverged / moves, lost) / count:.1%} of trajectories diverged, so part of the "
+                f"{max(diverged, lost) / count:.1%} of particles diverged, so part of the "
                 "target, such as the neck of a funnel, is out of reach. Reparameterise the model "
-                "(LocScaleReparam for a hierarchy), and look for values that give NaN."
+                "(LocScaleReparam for a hierarchy), soften any singular energy, and look for NaN."
             )
-            if mixing.drifting is None and not lost:
-                ensemble.rejection_target = max(ensemble.rejection_target / 2, 2e-3)
-        if failure:
-            ensemble.retune(witnesses, moves)
+            if mixing.drifting is None and not lost and diverged > 1:
+                ensemble.rejection_target = max(ensemble.rejection_target / 2, _LEAST_REJECTION)
+        blurred = checks.beyond_precision(witnesses.position, witnesses.gradient, layout)
+        failure = blurred or failure
+        # At these limits more of the budget would change nothing.
+        at_limit = moves == _MOST_MOVES or ensemble.rejection_target == _LEAST_REJECTION
+        self.futile += bool(failure and (blurred or at_limit) and (blurred or mixing.drifting is None))
+        if self.futile > 8:
+            raise _Stop(failure)
         return witnesses, failure
 
     def _compare(self, starts: np.ndarray, walked: Walker) -> Mixing:
@@ -179,9 +189,15 @@ class Chain:
         rows = slice(None, None, max(1, len(starts) // 4096))
         points = [starts[rows], walked.position[rows]]
         before, after = np.split(self.ensemble.tuning.metric.whiten(np.vstack(points)), 2)
-        axis = leading_axes(before[::2] + after[::2], 1)
+        # Each half finds the direction for the other, as one fitted to noise would seem slow.
+        half = len(before) // 2
+        first, second = (leading_axes((before + after)[part], 1) for part in np.s_[:half, half:])
+        second *= np.sign(first.T @ second) or 1
         sides = zip(points, (before, after), (walked.first_energy, walked.energy), strict=True)
-        start, end = (np.column_stack([x, y @ axis, energy[rows]]) for x, y, energy in sides)
+        start, end = (
+            np.column_stack([x, np.vstack([y[:half] @ second, y[half:] @ first]), energy[rows]])
+            for x, y, energy in sides
+        )
         return checks.compare(start, end, min(len(start), len(self.ensemble.cloud)))
 
     def _update(

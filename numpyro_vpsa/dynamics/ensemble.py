@@ -14,7 +14,7 @@ from .metric import DENSE_LIMIT, fit_metric, leading_axes
 from .mixture import JUMP_LIMIT, Components, combine, fit_components
 
 MAX_LEAPFROGS = 128
-_DESCENT_ROUNDS = 40
+_DESCENT_ROUNDS, _PATIENCE = 40, 6
 
 
 class Ensemble:
@@ -32,6 +32,8 @@ class Ensemble:
         self.field: Field = self.energy.empty_field()
         self.scouts: Components | None = None
         self.rejection_target = 0.2
+        # No difference in width makes up for a mode that lies this much higher in energy.
+        self.margin = 25 + 5 * dimension
         unit = fit_metric(*[np.zeros((2, dimension), self.energy.dtype)] * 2)
         self.tuning = Tuning(unit, None, self.energy.dtype.type(0.5), np.int32(3))
         self._fit_mixture(self.cloud)
@@ -64,28 +66,26 @@ class Ensemble:
     def descend(self) -> None:
         """Bring dispersed starting points down to the modes, each at its own pace."""
         walkers = self._finite_start()
+        if self.energy.layout.interacting and (flat := np.ptp(walkers.gradient, 0) == 0).any():
+            self.field = self.field._replace(tether=flat.astype(self.energy.dtype))
+            walkers = self._finite_start()
         dimension, best = self.energy.dimension, np.inf
         leaders = max(self.size // 4, 2 * dimension if dimension <= DENSE_LIMIT else 0)
-        margin = 25 + 5 * dimension
         for round_ in range(_DESCENT_ROUNDS):
-            order = np.argsort(walkers.energy)
-            elite = order[:leaders]
-            self.tuning = self.tuning._replace(
-                metric=fit_metric(walkers.position[elite], walkers.gradient[elite])
-            )
-            walkers = self.walk(walkers.position, 3, np.minimum(walkers.pace, 0.5))
+            elite = np.argsort(walkers.energy)[:leaders]
+            metric = fit_metric(walkers.position[elite], walkers.gradient[elite])
+            self.tuning = self.tuning._replace(metric=metric)
+            walkers = self._fall(walkers)
             energies = np.sort(walkers.energy)
             level = float(energies[leaders // 2])
-            together = energies[leaders] < energies[0] + margin
             if best - level < 1 + 0.3 * np.sqrt(dimension):
-                if together:
+                walkers = self._wait_for_laggards(walkers)
+                if energies[leaders] < energies[0] + self.margin:
                     break
-                walkers = self._replace(walkers, walkers.energy > energies[0] + margin)
-            elif round_ >= 8:
+            elif round_ >= 10:
                 # Progress is slow. By now every basin has had its chance, so help the laggards.
-                walkers = self._replace(walkers, walkers.energy > level + margin)
+                walkers = self._replace(walkers, walkers.energy > level + self.margin)
             best = level
-        walkers = self._replace(walkers, walkers.energy > walkers.energy.min() + margin)
         metric = fit_metric(walkers.position, walkers.gradient)
         step_size = self.tuning.step_size * min(1.5, float(np.median(walkers.pace)))
         self.tuning = Tuning(metric, None, self.energy.dtype.type(step_size), np.int32(4))
@@ -100,7 +100,7 @@ class Ensemble:
             raise FloatingPointError
         excess = energies - quartile - 10 * (quartile - lowest)
         stuck = (walkers.accepted < 1e-3) & (excess > 20)
-        lost = stuck | (excess > 25 + 5 * self.energy.dimension)
+        lost = stuck | (excess > min(self.margin, 350 + self.energy.dimension / 2))
         return self._replace(walkers, lost), int(lost.sum())
 
     def retune(self, walkers: Walker, moves: int) -> None:
@@ -125,6 +125,24 @@ class Ensemble:
         cumulative = np.exp(tilt.min() - tilt).cumsum()
         marks = (np.arange(len(points)) + self.rng.random()) / len(points) * cumulative[-1]
         self.cloud = points[np.searchsorted(cumulative, marks).clip(max=len(points) - 1)]
+
+    def _fall(self, walkers: Walker) -> Walker:
+        return self.walk(walkers.position, 3, np.minimum(walkers.pace, 0.5))
+
+    def _wait_for_laggards(self, walkers: Walker) -> Walker:
+        """Give up on particles far above the best, but not while they may be nearing a mode."""
+        walkers = Walker(*map(np.array, walkers))
+        rows = np.flatnonzero(walkers.energy > walkers.energy.min() + self.margin)
+        for _ in range(_PATIENCE):
+            if not len(rows):
+                break
+            before = walkers.energy[rows] - walkers.energy.min()
+            for whole, part in zip(walkers, self._fall(Walker(*(leaf[rows] for leaf in walkers))), strict=True):
+                whole[rows] = part
+            after = walkers.energy[rows] - walkers.energy.min()
+            # One that did not move at all is still looking for its pace.
+            rows = rows[(after > self.margin) & ((after < 0.7 * before) | (after == before))]
+        return self._replace(walkers, walkers.energy > walkers.energy.min() + self.margin)
 
     def _fit_mixture(self, points: np.ndarray) -> None:
         if self.energy.dimension <= JUMP_LIMIT:

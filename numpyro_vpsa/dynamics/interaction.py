@@ -21,6 +21,8 @@ class Proposal(NamedTuple):
     testimony: Testimony
     step: np.ndarray
     tilt: np.ndarray  # at each witness in the pool
+    shift: np.ndarray  # the translation of the law that explains most of the tilt
+    bend: np.ndarray  # the rest of the tilt
     size: float  # of the tilt
     noise: float  # the part of that size which the witnesses' noise explains
     effect: float  # the largest change that it makes to the mean of a probe
@@ -38,6 +40,7 @@ class Interaction:
         ensemble.field = landmarks.empty(ensemble.energy)
         self.counts = landmarks.first_counts(ensemble.energy.dimension)
         self.strength, self.rank, self.smooth = 1.0, 32, True
+        self.last_size = 0.0
 
     @property
     def least_witnesses(self) -> int:
@@ -95,11 +98,15 @@ class Interaction:
         tilts = newton.tilt(steps)
         tests = checks.standardised(checks.probes(witnesses.position[::stride])[0])
         effects = tests.T @ tilts / len(tilts)
+        tilt = tilts.mean(1)
+        shift, bend = controls.translation(tilt) if controls else (np.zeros(ensemble.energy.dimension), tilt)
         return Proposal(
             testimony=said,
             step=steps.mean(1),
-            tilt=tilts.mean(1),
-            size=float(tilts.mean(1).std()),
+            tilt=tilt,
+            shift=ensemble.tuning.metric.velocity(shift),
+            bend=bend,
+            size=float(tilt.std()),
             noise=float(np.sqrt(tilts.var(1, ddof=1).mean() / GROUPS)),
             effect=float(np.abs(effects.mean(1)).max()),
             error=float(effects.std(1, ddof=1).max() / np.sqrt(GROUPS)),
@@ -110,13 +117,19 @@ class Interaction:
     def apply(self, proposal: Proposal, gain: float) -> float:
         """Take up to ``gain`` of the step, reweight the cloud to match, and return the share."""
         ensemble, said = self.ensemble, proposal.testimony
-        peak = np.abs(proposal.tilt).max() / 4
-        share = gain * TRUST_RADIUS / max(gain * proposal.size, gain * peak, TRUST_RADIUS)
+        tilt, shift, most = proposal.tilt, 0 * proposal.shift, np.inf
+        if proposal.size > TRUST_RADIUS and proposal.bend.std() < 0.1 * proposal.size:
+            # The law merely moves, so the cloud can be carried much further than reweighted.
+            tilt, shift, most = proposal.bend, proposal.shift, 2 * self.last_size + TRUST_RADIUS
+        reach = max(tilt.std(), np.abs(tilt).max() / 4, 1e-30)
+        share = min(gain, TRUST_RADIUS / reach, most / max(proposal.size, 1e-30))
         for _ in range(20):
             field = said.field_after(share * proposal.step)
             if testimony.is_valid(ensemble.energy, field, said.x):
                 ensemble.field = field
-                ensemble.resample(said.x[:: said.stride], share * proposal.tilt)
+                points = said.x[:: said.stride] + (share * shift).astype(said.x.dtype)
+                ensemble.resample(points, share * tilt)
+                self.last_size = share * proposal.size
                 return share
             share /= 2
         raise FloatingPointError
@@ -138,7 +151,6 @@ class Interaction:
                 ensemble.field,
                 self.counts,
                 earlier=ensemble.cloud,
-                witnesses=witnesses.position,
                 metric=ensemble.tuning.metric,
                 rng=ensemble.rng,
             )

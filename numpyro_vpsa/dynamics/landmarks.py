@@ -4,6 +4,7 @@ A few fitted landmarks are the whole field where ``W`` is of low rank. Otherwise
 correct a plain average over many. The fit is least squares at a set of probe points.
 """
 
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import jax
@@ -62,11 +63,23 @@ def gram(energy: Energy, field: Field, x: np.ndarray, y: np.ndarray) -> np.ndarr
         tiles = engine.in_blocks(lambda z: np.asarray(_tile(energy, field, rows, z)).T, y, _TILE)
         return engine.join(tiles).T
 
-    return engine.join(engine.in_blocks(strip, x, _TILE))
+    values = engine.join(engine.in_blocks(strip, x, _TILE))
+    if np.isfinite(values.sum()):
+        return values
+    # A singular W is infinite where rounding makes two points meet, which is rare.
+    if np.mean(~np.isfinite(values)) > 0.01:
+        raise ValueError(
+            f"pairwise_energy {' or '.join(map(repr, energy.layout.pairs))} is NaN or infinite for "
+            "many pairs of particles. Check its data, and soften any hard core."
+        )
+    return np.nan_to_num(values, nan=0, posinf=0, neginf=0)
 
 
 class Basis:
-    """Fresh landmarks, and functions on them that are orthonormal over the probes."""
+    """Fresh landmarks, and functions on them that are orthonormal over the probes.
+
+    Both come from ``earlier`` particles, so that no witness is paired with itself.
+    """
 
     def __init__(
         self,
@@ -75,7 +88,6 @@ class Basis:
         counts: Counts,
         *,
         earlier: np.ndarray,
-        witnesses: np.ndarray,
         metric: Metric,
         rng: np.random.Generator,
     ) -> None:
@@ -84,23 +96,20 @@ class Basis:
             shift = metric.velocity(0.01 * rng.normal(size=points.shape))
             return (points + shift).astype(points.dtype)
 
-        def some(points: np.ndarray, count: int) -> np.ndarray:
-            return points[np.resize(rng.permutation(len(points)), count)]
+        shuffled = cycle(rng.permutation(len(earlier)))
+
+        def some(count: int) -> np.ndarray:
+            return earlier[list(islice(shuffled, count))]
 
         self.energy, self.field = energy, field
         extremes = earlier[spread_out(metric.whiten(earlier), min(counts.fitted // 2, 64))]
-        self.fitted = jittered(np.vstack([extremes, some(earlier, counts.fitted - len(extremes))]))
-        self.averaged = jittered(some(earlier, min(counts.averaged, len(earlier)) // CHUNK * CHUNK))
+        self.fitted = jittered(np.vstack([extremes, some(counts.fitted - len(extremes))]))
+        self.averaged = jittered(some(min(counts.averaged, len(earlier)) // CHUNK * CHUNK))
         # Probing at the landmarks too keeps a fitted weight from raising an unseen spike.
-        others = some(witnesses, max(_TILE, counts.witnesses) - counts.fitted)
+        others = some(max(_TILE, counts.witnesses) - counts.fitted)
         self.probes = jittered(np.vstack([self.fitted, others]))
         raw = self.gram(self.probes, self.fitted)
         columns = raw - raw.mean(0, dtype=float)
-        if not np.isfinite(columns).all():
-            raise ValueError(
-                f"pairwise_energy {energy.layout.pairs[0]!r} is NaN or infinite for some pairs "
-                "of particles. Check its data, and soften any hard core."
-            )
         self.asymmetric = energy.assume_symmetric and not np.allclose(
             raw[:_TILE].T, self.gram(self.fitted, self.probes[:_TILE]), 1e-4, 1e-4 * columns.std()
         )
@@ -134,7 +143,7 @@ class Basis:
         """How much of ``E W(x, Y)`` the landmarks miss, given estimates from groups of witnesses."""
         missed = groups - self.average
         missed -= missed.mean(1, keepdims=True) + self.project(missed) @ self.functions.T
-        signal = np.mean(missed.mean(0) ** 2) - missed.var(0, ddof=1).mean() / len(groups)
+        signal = np.mean(missed.mean(0) ** 2) - 0.8 * missed.var(0, ddof=1).mean() / len(groups)
         return float(np.sqrt(max(signal, 0) / (1 - self.functions.shape[1] / len(self.probes))))
 
     def build(self, field: Field, coefficients: np.ndarray, strength: float) -> Field:

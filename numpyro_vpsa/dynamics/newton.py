@@ -36,6 +36,12 @@ class Controls:
         # Row j gives the regression coefficient of any statistic on control j.
         self.regression = np.linalg.pinv(centred.T @ centred, 1e-12, hermitian=True) @ centred.T
 
+    def translation(self, tilt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Split a tilt into a whitened shift of the law, and what that leaves unexplained."""
+        centred = self.scores - self.scores.mean(0)
+        slopes = self.regression[: self.x.shape[1]] @ tilt
+        return -slopes, tilt - centred @ slopes
+
     def sharpen(self, basis: np.ndarray) -> np.ndarray:
         """A correction to ``basis / n`` as weights for covariances, from ``E score xᵀ = I``."""
         count, size = self.x.shape

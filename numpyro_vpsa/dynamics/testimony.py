@@ -2,7 +2,8 @@
 
 The parameters are ``θ = (m, g, c)``: the means, their reaction, and the pair field's
 coefficients. Each is the population mean of a statistic: ``φ``, ``∂e/∂m``, and the
-projection of ``W(·, y)``.
+projection of ``W(·, y)``. A tether is one more parameter, whose goal falls to zero as the
+interaction rises.
 """
 
 from collections.abc import Iterable
@@ -124,6 +125,9 @@ class Testimony:
             parts.append(
                 (field.reaction, groups["reaction"], pool.get("reaction"), pool["feature"])
             )
+        if field.tether.any():
+            goal, squares = np.full((GROUPS, 1), 1 - strength), x[::stride] ** 2 @ (field.tether > 0)
+            parts.append((field.tether.max(keepdims=True), goal, None, squares[:, None] / 2))
         self.remainder = 0.0
         if basis is not None:
             starts = range(0, len(x), 1024)
@@ -155,13 +159,15 @@ class Testimony:
     def field_after(self, step: np.ndarray) -> Field:
         """The field with parameters ``θ + step``."""
         size, dtype = self.field.mean.size, self.energy.dtype
-        mean, reaction, coefficients = np.split(self.theta + step, [size, 2 * size])
+        edges = [size, 2 * size, 2 * size + self.field.tether.any()]
+        mean, reaction, tether, coefficients = np.split(self.theta + step, edges)
         # A log mean stays at one unit, by a change of units that leaves g · φ as it is.
         unit = np.where(self.energy.is_log, np.maximum(mean, 0.3), 1.0)
         field = self.field._replace(
             mean=np.where(self.energy.is_log, 1.0, mean).astype(dtype),
             reaction=(reaction * unit).astype(dtype),
             offset=(self.field.offset + np.log(unit)).astype(dtype),
+            tether=((self.field.tether > 0) * tether.sum(where=tether > 1e-12)).astype(dtype),
         )
         return field if self.basis is None else self.basis.build(field, coefficients, self.strength)
 
