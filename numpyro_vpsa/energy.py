@@ -87,7 +87,9 @@ class Energy:
         landmarks = np.zeros((*shape, self.dimension), self.dtype)
         weights, key = np.zeros(shape, self.dtype), np.zeros(2, np.uint32)
         tether = np.zeros(self.dimension, self.dtype)
-        return Field(zeros + self.is_log, zeros, zeros, landmarks, weights, np.int32(0), tether, key)
+        return Field(
+            zeros + self.is_log, zeros, zeros, landmarks, weights, np.int32(0), tether, key
+        )
 
     def means(self, field: Field) -> jax.Array:
         """What the model's ``mean_field`` calls return, packed."""

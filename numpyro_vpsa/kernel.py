@@ -301,9 +301,7 @@ class Kernel(MCMCKernel):
         )
         return result
 
-    def _refill(
-        self, origins: np.ndarray, keys: np.ndarray, positions: np.ndarray
-    ) -> Any:
+    def _refill(self, origins: np.ndarray, keys: np.ndarray, positions: np.ndarray) -> Any:
         def refill(index: Any) -> Any:
             segment, offset = divmod(int(positions[index]), SEGMENT)
             supply, failure = self._supplies.get(origins[index].tobytes()), None

@@ -50,7 +50,8 @@ class Population(Messenger):
         self.fields: dict[str, Site] = {}
         self.pairs: dict[str, Site] = {}
         self.names: set[str] = set()
-        return super().__enter__()
+        super().__enter__()
+        return self
 
     def process_message(self, msg: Site) -> None:
         kind, name = msg["type"], msg.get("name", "")

@@ -113,7 +113,8 @@ class _Observations(Messenger):
     def __enter__(self) -> "_Observations":
         self.observed: dict[str, Site] = {}
         self.latents: dict[str, Site] = {}
-        return super().__enter__()
+        super().__enter__()
+        return self
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] in ("mean_field", "pairwise_energy"):

@@ -24,13 +24,20 @@ PATH, DRAWS, REPLAYS, PREDICTIONS, COMPARISON = range(5)  # each purpose has its
 
 
 def run_chains(
-    problem: Problem, dynamics: Dynamics, words: np.ndarray, chains: int, count: int, monitor: Monitor
+    problem: Problem,
+    dynamics: Dynamics,
+    words: np.ndarray,
+    chains: int,
+    count: int,
+    monitor: Monitor,
 ) -> tuple[list[Path], list[Report], list[Replayed]]:
     """Make ``chains`` paths, with ``count`` draws from each."""
 
     def make_paths(problem: Problem, attempt: int) -> Any:
         def make(chain: int) -> tuple[Path, Report]:
-            return next(dynamics.paths(problem, generator(words, PATH, chain, attempt), count, monitor))
+            return next(
+                dynamics.paths(problem, generator(words, PATH, chain, attempt), count, monitor)
+            )
 
         return map(list, zip(*side_by_side(make, range(chains)), strict=True))
 

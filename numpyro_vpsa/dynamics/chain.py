@@ -13,11 +13,12 @@ from .. import checks
 from ..checks import Mixing, Report
 from ..problem import Problem
 from ..progress import Monitor
-from .ensemble import Ensemble
+from .ensemble import MAX_LEAPFROGS, Ensemble
 from .hmc import Walker
 from .interaction import TRUST_RADIUS, Interaction, Proposal
 from .metric import leading_axes
 from .newton import MARGINAL
+from .witnesses import Witnesses
 
 _MOST_MOVES, _LEAST_REJECTION = 256, 3e-3
 _MOST_FLOATS = 2**23  # in the positions of one round
@@ -78,31 +79,35 @@ class Chain:
 
     def _temper(self, interaction: Interaction) -> None:
         """Raise the interaction from nearly nothing, as fast as the cloud can follow."""
+        ensemble = self.ensemble
         for _ in range(2):
-            witnesses = self._advance(self.ensemble.size, 2)
-        interaction.weaken(witnesses)
+            walkers = self._advance(ensemble.size, 2)
+            ensemble.cloud = walkers.position
+        interaction.weaken(walkers)
         while True:
             self._note(
                 failure=f"The warm-up reached {interaction.strength:.2g} of the interaction's "
                 "strength and had not settled. The answer may lie very far from the prior."
             )
-            proposal = interaction.propose(witnesses, len(witnesses.position), self.tolerance)
-            signal = np.sqrt(max(proposal.size**2 - proposal.noise**2, 0))
-            self._record(proposal, interaction.apply(proposal, 0.35 / max(proposal.noise, 0.35)))
-            if signal < max(TRUST_RADIUS, proposal.noise):
-                if interaction.strength == 1:
-                    return
-                interaction.strength = min(1.0, interaction.strength * (3 if signal < 0.3 else 1.6))
-            witnesses = self._advance(self.ensemble.whole_blocks(interaction.least_witnesses), 2)
+            count = ensemble.whole_blocks(interaction.least_witnesses)
+            if witnesses := interaction.summon(walkers, 2 * count):
+                step = interaction.propose(witnesses, self.tolerance)
+                signal = np.sqrt(max(step.size**2 - step.noise**2, 0))
+                share = interaction.apply(step, gain := 0.35 / max(step.noise, 0.35))
+                self._record(step, share)
+                if signal < max(TRUST_RADIUS, step.noise) and share > gain / 2:
+                    if interaction.strength == 1:
+                        return
+                    interaction.strength = min(
+                        1.0, interaction.strength * (3 if signal < 0.3 else 1.6)
+                    )
+            walkers = self._advance(*((ensemble.size, 1) if interaction.weighted else (count, 2)))
 
     def _advance(self, count: int, moves: int) -> Walker:
         """A warm-up round, which always retunes."""
-        witnesses = self._call(self.ensemble.starts(count), moves)
-        witnesses, _ = self.ensemble.drop_stragglers(witnesses)
-        self.ensemble.retune(witnesses, moves)
-        if self.interaction and not self.history:
-            self.ensemble.cloud = witnesses.position
-        return witnesses
+        walkers, _ = self.ensemble.drop_stragglers(self._call(self.ensemble.starts(count), moves))
+        self.ensemble.retune(walkers, moves)
+        return walkers
 
     def _refine(self) -> None:
         self.monitor.phase("refining the path")
@@ -112,28 +117,35 @@ class Chain:
         cloud_size = min(max(ensemble.size, 512, self.num_samples // 2), largest)
         count, passes, heard = ensemble.size, 0, 0
         while True:
-            count = ensemble.whole_blocks(
-                max(count, interaction.least_witnesses if interaction else 0)
+            least = interaction.least_witnesses * (1 + interaction.weighted) if interaction else 0
+            count, moves = ensemble.whole_blocks(max(count, least)), self.moves
+            # Where proposals testify, the particles that replay the path only have to verify it.
+            verifying = interaction is not None and interaction.weighted
+            walkers, failure = self._test_mixing(
+                ensemble.whole_blocks(min(count, cloud_size)) if verifying else count
             )
-            moves = self.moves
-            witnesses, failure = self._test_mixing(count)
             passes = 0 if failure else passes + 1
             if passes < 2:
                 # Also after a first pass: a mode that a lone particle has found must get its share.
-                ensemble.retune(witnesses, moves)
+                ensemble.retune(walkers, moves)
             wanted = ensemble.size if failure else cloud_size
             if interaction is None:
-                ensemble.cloud = witnesses.position
+                ensemble.cloud = walkers.position
+            elif witnesses := interaction.summon(walkers, count):
+                heard *= passes > 0 or verifying
+                heard, needed, doubt = self._update(interaction, witnesses, heard, cloud_size)
+                wanted, failure = wanted if failure else max(wanted, needed), failure or doubt
             else:
-                heard, needed, doubt = self._update(
-                    interaction, witnesses, heard * (passes > 0), cloud_size
+                passes, heard, failure = (
+                    0,
+                    0,
+                    "The field has wells that its witnesses keep missing.",
                 )
-                wanted = wanted if failure else max(wanted, needed)
-                failure = failure or doubt
             if not failure and passes >= 2 and len(ensemble.cloud) >= cloud_size:
                 return self._note(failure=None)
             self._note(failure=failure or self.report.failure or "The path is not yet verified.")
-            count = min(wanted, (8 if interaction else 4) * count, largest, max(2**16, cloud_size))
+            growth = 8 if interaction else 4
+            count = min(wanted, growth * count, largest, max(2**16, cloud_size))
 
     def _test_mixing(self, count: int) -> tuple[Walker, str | None]:
         """Replay the path and judge it."""
@@ -165,7 +177,10 @@ class Chain:
             )
         elif not mixing.forgotten and not lost:
             decay = np.log(0.8 * checks.MEMORY_LIMIT) / np.log(min(mixing.memory, 0.99))
-            self.moves = int(min(np.ceil(moves * min(decay, 2.0)), _MOST_MOVES))
+            if moves >= 4 and ensemble.tuning.leapfrogs == ensemble.reach < MAX_LEAPFROGS:
+                ensemble.reach = min(2 * ensemble.reach, MAX_LEAPFROGS)
+            else:
+                self.moves = int(min(np.ceil(moves * min(decay, 2.0)), _MOST_MOVES))
         # The share that diverges within a mixing time is about the mass that is out of reach.
         if lost or diverged > 1.5e-3 * count:
             failure = (
@@ -175,11 +190,14 @@ class Chain:
             )
             if mixing.drifting is None and not lost and diverged > 1:
                 ensemble.rejection_target = max(ensemble.rejection_target / 2, _LEAST_REJECTION)
+                ensemble.reach = min(2 * ensemble.reach, MAX_LEAPFROGS)
         blurred = checks.beyond_precision(witnesses.position, witnesses.gradient, layout)
         failure = blurred or failure
         # At these limits more of the budget would change nothing.
         at_limit = moves == _MOST_MOVES or ensemble.rejection_target == _LEAST_REJECTION
-        self.futile += bool(failure and (blurred or at_limit) and (blurred or mixing.drifting is None))
+        self.futile += bool(
+            failure and (blurred or at_limit) and (blurred or mixing.drifting is None)
+        )
         if self.futile > 8:
             raise _Stop(failure)
         return witnesses, failure
@@ -201,7 +219,7 @@ class Chain:
         return checks.compare(start, end, min(len(start), len(self.ensemble.cloud)))
 
     def _update(
-        self, interaction: Interaction, witnesses: Walker, heard: int, cloud_size: int
+        self, interaction: Interaction, witnesses: Witnesses, heard: int, cloud_size: int
     ) -> tuple[int, float, str | None]:
         """Average a Newton step into the field.
 
@@ -210,8 +228,10 @@ class Chain:
         count, tolerance = len(witnesses.position), self.tolerance
         if heard:
             interaction.doubt_smoothness(witnesses)
-        pool_size = max(cloud_size, 2 * interaction.least_witnesses, interaction.counts.averaged)
-        step = interaction.propose(witnesses, pool_size, tolerance)
+        witnesses.keep(
+            max(cloud_size, 2 * interaction.least_witnesses, interaction.counts.averaged)
+        )
+        step = interaction.propose(witnesses, tolerance)
         # The step also undoes the error of the witnesses before these.
         slack = np.sqrt(1 + count / heard) if heard else 0.0
         consistent = (
@@ -240,6 +260,12 @@ class Chain:
             doubt = (
                 f"The field is too rough to represent (error {step.testimony.remainder:.2g} in log "
                 "density). Widen or weaken the interaction, or ask for fewer draws per chain."
+            )
+        elif step.testimony.stray:
+            doubt = (
+                f"Part of mean_field {step.testimony.stray!r} rests on too few particles to be "
+                "estimated, as when an observation lies very far from the rest and from the prior. "
+                "Widen the prior, or give the likelihood heavier tails."
             )
         elif not consistent or share < 0.999 * count / heard:
             doubt = (

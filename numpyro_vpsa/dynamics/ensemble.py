@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from .. import engine
-from ..energy import Field
+from ..energy import Array, Field
 from ..problem import Problem
-from .hmc import Hamiltonian, Tuning, Walker
+from .hmc import DESCEND, PROPOSE, SAMPLE, Hamiltonian, Tuning, Walker
 from .metric import DENSE_LIMIT, fit_metric, leading_axes
-from .mixture import JUMP_LIMIT, Components, combine, fit_components
+from .mixture import JUMP_LIMIT, Components, combine, component_counts, fit_components, placeholder
+from .witnesses import Witnesses
 
 MAX_LEAPFROGS = 128
 _DESCENT_ROUNDS, _PATIENCE = 40, 6
@@ -31,13 +32,15 @@ class Ensemble:
         self.cloud = problem.starting_points(rng, self.size)
         self.field: Field = self.energy.empty_field()
         self.scouts: Components | None = None
+        self.notable = self.cloud[:0]
         self.rejection_target = 0.2
+        self.reach = 3  # the most leapfrogs while jumps succeed
         # No difference in width makes up for a mode that lies this much higher in energy.
         self.margin = 25 + 5 * dimension
         unit = fit_metric(*[np.zeros((2, dimension), self.energy.dtype)] * 2)
-        self.tuning = Tuning(unit, None, self.energy.dtype.type(0.5), np.int32(3))
-        self._fit_mixture(self.cloud)
-        self.scouts = None
+        self.tuning = Tuning(unit, None, self.energy.dtype.type(0.5), np.int32(3), np.int32(0))
+        if dimension <= JUMP_LIMIT:
+            self.tuning = self.tuning._replace(mixture=placeholder(dimension, self.energy.dtype))
 
     def whole_blocks(self, count: float) -> int:
         """Round a number of particles up to fill whole blocks."""
@@ -48,9 +51,11 @@ class Ensemble:
         """``count`` points spread evenly over the cloud, with copies of a point adjacent."""
         return self.cloud[np.arange(count) * len(self.cloud) // count]
 
-    def walk(self, starts: np.ndarray, moves: int, pace: np.ndarray | None = None) -> Walker:
-        """Replay the current path from the given points. With ``pace``, descend."""
-        transition = Hamiltonian(self.energy, self.field, self.tuning, np.bool_(pace is not None))
+    def walk(
+        self, starts: np.ndarray, moves: int, mode: Array = SAMPLE, pace: np.ndarray | None = None
+    ) -> Walker:
+        """Replay the current path from the given points."""
+        transition = Hamiltonian(self.energy, self.field, self.tuning, mode)
         steps = transition.steps(moves)
         blocks = engine.replay(
             jax.device_put(transition) if len(starts) > 2 * self.block else transition,
@@ -88,7 +93,8 @@ class Ensemble:
             best = level
         metric = fit_metric(walkers.position, walkers.gradient)
         step_size = self.tuning.step_size * min(1.5, float(np.median(walkers.pace)))
-        self.tuning = Tuning(metric, None, self.energy.dtype.type(step_size), np.int32(4))
+        jumps = np.int32(self.tuning.mixture is not None)
+        self.tuning = Tuning(metric, None, self.energy.dtype.type(step_size), np.int32(4), jumps)
         self.cloud = walkers.position
         self._fit_mixture(self.cloud)
 
@@ -114,20 +120,39 @@ class Ensemble:
         first, second = np.array_split(metric.whiten(walkers.position[:2048]), 2)
         variance = max(np.mean((second @ leading_axes(first, 1)) ** 2), np.mean(second**2), 1.0)
         length = np.pi / 2 * np.sqrt(variance)
-        most = min(MAX_LEAPFROGS, 2 * self.tuning.leapfrogs)
+        # Where jumps succeed they mix faster than long trajectories, so those can stay short.
+        success = walkers.jumped.mean() / (moves * max(self.tuning.jumps, 1))
+        jumps = int(np.clip(1.5 / success, 1, 6)) if success > 0.08 else min(self.tuning.jumps, 1)
+        most = min(self.reach if success > 0.08 else MAX_LEAPFROGS, 2 * self.tuning.leapfrogs)
         leapfrogs = int(np.clip(np.ceil(length / step_size - 0.25), 2, most))
         step_size = self.energy.dtype.type(min(1.1 * step_size, length / leapfrogs))
-        self.tuning = Tuning(metric, None, step_size, np.int32(leapfrogs))
-        self._fit_mixture(walkers.position)
+        self.tuning = Tuning(metric, None, step_size, np.int32(leapfrogs), np.int32(jumps))
+        self._fit_mixture(
+            np.vstack([walkers.position[:: max(1, len(walkers.position) // 1024)], self.notable])
+        )
 
-    def resample(self, points: np.ndarray, tilt: np.ndarray) -> None:
-        """Set the cloud to ``points`` reweighted by ``exp(−tilt)``."""
-        cumulative = np.exp(tilt.min() - tilt).cumsum()
-        marks = (np.arange(len(points)) + self.rng.random()) / len(points) * cumulative[-1]
-        self.cloud = points[np.searchsorted(cumulative, marks).clip(max=len(points) - 1)]
+    def propose(self, count: int) -> Witnesses:
+        """Draws from the mixture, weighted to the law in the current field."""
+        walkers = self.walk(self.starts(count), 0, PROPOSE)
+        if not (finite := _finite(walkers)).any():
+            raise FloatingPointError
+        kept = self._replace(walkers, ~finite)
+        log_weight = np.where(finite, -walkers.first_energy.astype(float), -np.inf)
+        return Witnesses(kept.position, kept.gradient, log_weight)
+
+    def resample(self, points: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+        """Systematic resampling, which leaves copies of a point adjacent."""
+        cumulative = weights.cumsum()
+        marks = (np.arange(count) + self.rng.random()) / count * cumulative[-1]
+        return points[np.searchsorted(cumulative, marks).clip(max=len(points) - 1)]
+
+    def remember(self, points: np.ndarray, importance: np.ndarray) -> None:
+        """Have the next mixture cover points that matter more than their mass suggests."""
+        if importance.sum() > 0:
+            self.notable = self.resample(points, importance, self.size // 2)
 
     def _fall(self, walkers: Walker) -> Walker:
-        return self.walk(walkers.position, 3, np.minimum(walkers.pace, 0.5))
+        return self.walk(walkers.position, 3, DESCEND, np.minimum(walkers.pace, 0.5))
 
     def _wait_for_laggards(self, walkers: Walker) -> Walker:
         """Give up on particles far above the best, but not while they may be nearing a mode."""
@@ -137,7 +162,9 @@ class Ensemble:
             if not len(rows):
                 break
             before = walkers.energy[rows] - walkers.energy.min()
-            for whole, part in zip(walkers, self._fall(Walker(*(leaf[rows] for leaf in walkers))), strict=True):
+            for whole, part in zip(
+                walkers, self._fall(Walker(*(leaf[rows] for leaf in walkers))), strict=True
+            ):
                 whole[rows] = part
             after = walkers.energy[rows] - walkers.energy.min()
             # One that did not move at all is still looking for its pace.
@@ -146,8 +173,9 @@ class Ensemble:
 
     def _fit_mixture(self, points: np.ndarray) -> None:
         if self.energy.dimension <= JUMP_LIMIT:
-            current = fit_components(points, self.tuning.metric)
-            self.scouts = self.scouts or current
+            most, scouting = component_counts(self.energy.dimension)
+            self.scouts = self.scouts or fit_components(points, self.tuning.metric, scouting)
+            current = fit_components(points, self.tuning.metric, min(most, len(points) // 20))
             mixture = combine(current, self.scouts, self.energy.dtype)
             self.tuning = self.tuning._replace(mixture=mixture)
 

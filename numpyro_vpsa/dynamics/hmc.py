@@ -1,4 +1,4 @@
-"""The default move: a mixture jump and a Hamiltonian trajectory, both Metropolis-adjusted."""
+"""The default move: mixture jumps and a Hamiltonian trajectory, all Metropolis-adjusted."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from .metric import Metric
 from .mixture import Mixture
 
 _DIVERGENCE = 1000.0
+# DESCEND lets each particle adapt its own pace. PROPOSE starts it at a draw from the mixture.
+SAMPLE, DESCEND, PROPOSE = np.arange(3, dtype=np.int32)
 
 
 class Tuning(NamedTuple):
@@ -21,6 +23,7 @@ class Tuning(NamedTuple):
     mixture: Mixture | None
     step_size: Array
     leapfrogs: Array
+    jumps: Array  # before each trajectory; 0 without a mixture
 
 
 class Walker(NamedTuple):
@@ -29,32 +32,33 @@ class Walker(NamedTuple):
     position: Array
     gradient: Array
     energy: Array
-    first_energy: Array
+    first_energy: Array  # of a proposal, minus its log importance weight
     pace: Array  # multiplies the step size; 1 except during the descent
     accepted: Array
+    jumped: Array
     diverged: Array
 
     @staticmethod
     def at(position: np.ndarray, pace: Array = 1.0) -> "Walker":
         zeros = np.zeros(len(position), position.dtype)
-        return Walker(position, np.zeros_like(position), zeros, zeros, zeros + pace, zeros, zeros)
+        return Walker(position, np.zeros_like(position), zeros, zeros, zeros + pace, *[zeros] * 3)
 
 
 class Hamiltonian(NamedTuple):
-    """A transition that leaves ``exp(−e / τ)`` invariant, unless it is ``descending``.
+    """A transition that leaves ``exp(−e / τ)`` invariant, in its ``SAMPLE`` mode.
 
-    Step 0 evaluates the energy. Later steps alternate jumps and trajectories. All three
+    Step 0 evaluates the energy. Each move is then some jumps and a trajectory. All three
     share one leapfrog loop, so that the model is compiled once.
     """
 
     energy: Energy
     field: Field
     tuning: Tuning
-    descending: Array = np.False_
+    mode: Array = SAMPLE
 
     def steps(self, moves: int) -> int:
         """The number of engine steps in so many moves."""
-        return 1 + moves * (1 if self.tuning.mixture is None else 2)
+        return 1 + moves * (1 + int(self.tuning.jumps))
 
     def stops(self, moves: int, width: int) -> list[int]:
         """Step counts at which to pause, so that no compiled call lasts long."""
@@ -65,16 +69,16 @@ class Hamiltonian(NamedTuple):
         return particle.position.size + 2
 
     def move(self, step: jax.Array, noise: jax.Array, particle: Walker) -> Walker:
-        metric, mixture, step_size, leapfrogs = self.tuning
+        metric, mixture, step_size, leapfrogs, jumps = self.tuning
         normal, choice, threshold = gaussian(noise[2:]), noise[0], noise[1]
-        start, log_ratio, flying = particle.position, jnp.zeros(()), step > 0
+        start, log_q, flying = particle.position, jnp.zeros(2), step > 0
+        jumping = step % (1 + jumps) > 0
+        flying &= ~jumping
         if mixture is not None:
-            jumping = step % 2 == 1
-            flying &= ~jumping
-            start, log_ratio = jax.lax.cond(
-                jumping & ~self.descending,
+            start, log_q = jax.lax.cond(
+                jumping | (self.mode == PROPOSE),
                 lambda: mixture.propose(particle.position, normal, choice),
-                lambda: (particle.position, jnp.zeros(())),
+                lambda: (particle.position, jnp.zeros(2)),
             )
         # A random step size breaks resonances, and lets a particle in a tight spot leave.
         h = jnp.where(flying, step_size * particle.pace * (0.6 + 0.8 * choice), 0.0)
@@ -97,17 +101,20 @@ class Hamiltonian(NamedTuple):
         momentum += h / 2 * metric.force(gradient)
         kinetic = jnp.sum((momentum - normal) * (momentum + normal)) / 2
         error = energy - particle.energy + kinetic
-        chance = jnp.where(jnp.isfinite(error), jnp.exp(jnp.minimum(0, log_ratio - error)), 0.0)
+        chance = jnp.where(
+            jnp.isfinite(error), jnp.exp(jnp.minimum(0, log_q[0] - log_q[1] - error)), 0.0
+        )
         accept = (threshold < chance) | (step == 0)
         # A calm trajectory that ends where the density is zero has only met a wall.
         diverged = ~(jnp.where(energy == jnp.inf, kinetic, error) < _DIVERGENCE)
-        growth = jnp.where(flying & self.descending, jnp.where(accept, 1.6, 0.25), 1.0)
+        growth = jnp.where(flying & (self.mode == DESCEND), jnp.where(accept, 1.6, 0.25), 1.0)
         return Walker(
             position=jnp.where(accept, position, particle.position),
             gradient=jnp.where(accept, gradient, particle.gradient),
             energy=jnp.where(accept, energy, particle.energy),
-            first_energy=jnp.where(step == 0, energy, particle.first_energy),
+            first_energy=jnp.where(step == 0, energy + log_q[1], particle.first_energy),
             pace=particle.pace * growth,
             accepted=particle.accepted + flying * chance,
+            jumped=particle.jumped + jumping * chance,
             diverged=particle.diverged + (flying & diverged),
         )

@@ -10,9 +10,13 @@ from . import landmarks, testimony
 from .ensemble import Ensemble
 from .hmc import Walker
 from .newton import MAX_RANK, Controls, Newton
-from .testimony import GROUPS, Testimony
+from .testimony import Testimony
+from .witnesses import GROUPS, Witnesses
 
 TRUST_RADIUS = 0.7  # standard deviation of the largest tilt that resampling follows well
+_PEAK = 2.0  # the most that a step may add to a witness's log weight, above the average
+_WEIGHTED_LIMIT = 4  # dimensions in which jump proposals make good witnesses
+_COLLAPSE = 0.03  # efficiency below which their weights say too little
 
 
 class Proposal(NamedTuple):
@@ -23,6 +27,7 @@ class Proposal(NamedTuple):
     tilt: np.ndarray  # at each witness in the pool
     shift: np.ndarray  # the translation of the law that explains most of the tilt
     bend: np.ndarray  # the rest of the tilt
+    leverage: np.ndarray  # each one's say in the stiff directions
     size: float  # of the tilt
     noise: float  # the part of that size which the witnesses' noise explains
     effect: float  # the largest change that it makes to the mean of a probe
@@ -32,7 +37,12 @@ class Proposal(NamedTuple):
 
 
 class Interaction:
-    """Keeps an ensemble's field consistent with its witnesses."""
+    """Keeps an ensemble's field consistent with its witnesses.
+
+    In a few dimensions the witnesses are the virtual particles' jump proposals, with their
+    importance weights. Those cost one evaluation each, never lag behind the field, and see
+    a well that a step would dig before any particle has fallen into it.
+    """
 
     def __init__(self, ensemble: Ensemble) -> None:
         self.ensemble = ensemble
@@ -40,143 +50,153 @@ class Interaction:
         ensemble.field = landmarks.empty(ensemble.energy)
         self.counts = landmarks.first_counts(ensemble.energy.dimension)
         self.strength, self.rank, self.smooth = 1.0, 32, True
-        self.last_size = 0.0
+        self.weighted, self.collapses = ensemble.energy.dimension <= _WEIGHTED_LIMIT, 0
+        self.last: tuple[Proposal, float] | None = None
 
     @property
     def least_witnesses(self) -> int:
         """How many a step needs, to see every direction with strong feedback."""
-        energy = self.ensemble.energy
-        for_pairs = self.counts.witnesses if energy.layout.pairs else 0
+        for_pairs = self.counts.witnesses if self.ensemble.energy.layout.pairs else 0
         return max(self.ensemble.size, 4 * self.rank, for_pairs)
 
     def reset_means(self, points: np.ndarray) -> None:
+        """Set the means to those of the points."""
         ensemble = self.ensemble
         ensemble.field = testimony.with_means_of(
             ensemble.energy, ensemble.field, points, ensemble.block
         )
 
-    def weaken(self, witnesses: Walker) -> None:
-        """Set the strength so low that the interaction barely disturbs these witnesses."""
+    def weaken(self, walkers: Walker) -> None:
+        """Set the strength so low that the interaction barely disturbs these particles."""
         ensemble = self.ensemble
-        self.reset_means(witnesses.position)
-        if not testimony.is_valid(ensemble.energy, ensemble.field, witnesses.position):
-            raise ensemble.problem.no_finite_start(witnesses.position, ensemble.field)
-        said = self._hear(witnesses, 1)
+        self.reset_means(walkers.position)
+        if not testimony.is_valid(ensemble.energy, ensemble.field, walkers.position):
+            raise ensemble.problem.no_finite_start(walkers.position, ensemble.field)
+        said = self._hear(Witnesses(walkers.position, walkers.gradient))
         force = (said.responses @ said.direct(said.residuals.T)[said.columns]).mean(1).std()
         self.strength = 0.5 / max(float(force), 0.5)
 
-    def propose(self, witnesses: Walker, pool_size: int, tolerance: float) -> Proposal:
-        """Hear the witnesses once. At least ``pool_size`` of them shape the Jacobian."""
-        ensemble, count = self.ensemble, len(witnesses.position)
-        stride = max(1, count // pool_size)
-        said = self._hear(witnesses, stride)
-        if not (np.isfinite(said.residuals).all() and np.isfinite(said.responses).all()):
+    def summon(self, walkers: Walker, count: int) -> Witnesses | None:
+        """The next witnesses: ``count`` proposals, or else the particles that just moved.
+
+        If the proposals' weights collapse, the last step dug a well that the mixture did
+        not know. Most of that step is undone, the well is noted, and there are none.
+        """
+        if not self.weighted:
+            return Witnesses(walkers.position, walkers.gradient)
+        witnesses = self.ensemble.propose(count)
+        if witnesses.efficiency >= _COLLAPSE:
+            self.collapses = 0
+            return witnesses
+        self.collapses += 1
+        self.weighted = self.collapses < 10
+        if self.last is not None and self.collapses <= 4:
+            self.apply(self.last[0], self.last[1] / 3)
+        self.ensemble.remember(witnesses.position, np.sqrt(witnesses.weight))
+        return None
+
+    def propose(self, witnesses: Witnesses, tolerance: float) -> Proposal:
+        """Hear the witnesses once."""
+        ensemble, said = self.ensemble, self._hear(witnesses)
+        if not (np.isfinite(said.residuals).all() and np.isfinite(said.responses.sum())):
             raise FloatingPointError
-        controls = self._controls(witnesses, stride)
-        if controls is not None:
-            slopes = controls.regression @ said.statistics
-            said.residuals[:, said.rows] -= _by_group(controls.values) @ slopes
-        newton = Newton(
-            said.statistics,
-            said.responses,
-            rows=said.rows,
-            columns=said.columns,
-            size=len(said.theta),
-            direct=said.direct,
-            controls=controls,
-            rank=min(self.rank, len(said.statistics) // 4),
-            rng=ensemble.rng,
-        )
+        controls = None
+        if self.smooth and len(said.statistics) >= 3 * ensemble.energy.dimension:
+            controls = Controls(witnesses, ensemble.tuning.metric)
+        newton = Newton(said, controls, min(self.rank, len(said.statistics) // 4), ensemble.rng)
         self.rank = newton.rank if newton.complete else min(2 * newton.rank, MAX_RANK)
-        resolved = newton.complete or newton.rank == MAX_RANK
-        if said.remainder > self.counts.tolerance(tolerance):
-            resolved = False
-            if said.basis is not None and len(said.basis.averaged) == self.counts.averaged:
-                self.counts = self.counts.grown()
-        # Each group of witnesses gives a step of its own. Their spread is the step's error.
-        steps = newton.solve(said.residuals.T)
-        tilts = newton.tilt(steps)
-        tests = checks.standardised(checks.probes(witnesses.position[::stride])[0])
-        effects = tests.T @ tilts / len(tilts)
-        tilt = tilts.mean(1)
-        shift, bend = controls.translation(tilt) if controls else (np.zeros(ensemble.energy.dimension), tilt)
+        rough = said.remainder > self.counts.tolerance(tolerance)
+        if rough and said.basis is not None and len(said.basis.averaged) == self.counts.averaged:
+            self.counts = self.counts.grown()
+        steps, tilt, scatter = _quietest(newton, said, controls)
+        probes = witnesses.centred(
+            checks.probes(witnesses.position[witnesses.pool], ensemble.cloud)[0]
+        )
+        weighted = probes.T * witnesses.pool_weight / len(probes)
+        weighted /= np.sqrt(np.sum(weighted * probes.T, 1, keepdims=True)) + 1e-6
+        shift, bend = (
+            controls.translation(tilt) if controls else (np.zeros(ensemble.energy.dimension), tilt)
+        )
         return Proposal(
             testimony=said,
             step=steps.mean(1),
             tilt=tilt,
             shift=ensemble.tuning.metric.velocity(shift),
             bend=bend,
-            size=float(tilt.std()),
-            noise=float(np.sqrt(tilts.var(1, ddof=1).mean() / GROUPS)),
-            effect=float(np.abs(effects.mean(1)).max()),
-            error=float(effects.std(1, ddof=1).max() / np.sqrt(GROUPS)),
+            leverage=newton.leverage(),
+            size=witnesses.spread(tilt),
+            noise=witnesses.spread(scatter),
+            effect=float(np.abs(weighted @ tilt).max()),
+            error=float(np.sqrt(np.mean((weighted @ scatter) ** 2, 1).max())),
             stability=newton.stability,
-            resolved=resolved,
+            resolved=(newton.complete or newton.rank == MAX_RANK) and not rough,
         )
 
     def apply(self, proposal: Proposal, gain: float) -> float:
         """Take up to ``gain`` of the step, reweight the cloud to match, and return the share."""
-        ensemble, said = self.ensemble, proposal.testimony
+        ensemble, said, witnesses = self.ensemble, proposal.testimony, proposal.testimony.witnesses
         tilt, shift, most = proposal.tilt, 0 * proposal.shift, np.inf
-        if proposal.size > TRUST_RADIUS and proposal.bend.std() < 0.1 * proposal.size:
+        if proposal.size > TRUST_RADIUS and witnesses.spread(proposal.bend) < 0.1 * proposal.size:
             # The law merely moves, so the cloud can be carried much further than reweighted.
-            tilt, shift, most = proposal.bend, proposal.shift, 2 * self.last_size + TRUST_RADIUS
-        reach = max(tilt.std(), np.abs(tilt).max() / 4, 1e-30)
-        share = min(gain, TRUST_RADIUS / reach, most / max(proposal.size, 1e-30))
+            before = self.last[1] * self.last[0].size if self.last else 0.0
+            tilt, shift, most = proposal.bend, proposal.shift, 2 * before + TRUST_RADIUS
+        logs = witnesses.log_weight[witnesses.pool]
+        excess = max(
+            witnesses.spread(tilt) / TRUST_RADIUS, np.max(-tilt / (_PEAK - np.minimum(logs, 0)))
+        )
+        share = gain / max(1.0, gain * excess, gain * proposal.size / most)
         for _ in range(20):
             field = said.field_after(share * proposal.step)
-            if testimony.is_valid(ensemble.energy, field, said.x):
-                ensemble.field = field
-                points = said.x[:: said.stride] + (share * shift).astype(said.x.dtype)
-                ensemble.resample(points, share * tilt)
-                self.last_size = share * proposal.size
-                return share
+            if testimony.is_valid(ensemble.energy, field, ensemble.cloud):
+                break
             share /= 2
-        raise FloatingPointError
+        else:
+            raise FloatingPointError
+        points = witnesses.position[witnesses.pool] + (share * shift).astype(ensemble.energy.dtype)
+        logs = logs - share * tilt
+        weights = np.exp(logs - logs.max())
+        ensemble.field, ensemble.cloud = field, ensemble.resample(points, weights, len(points))
+        if witnesses.weighted:
+            ensemble.remember(points, proposal.leverage * np.exp(np.minimum(-share * tilt, 30)))
+        self.last = (proposal, share)
+        return share
 
-    def doubt_smoothness(self, witnesses: Walker) -> None:
+    def doubt_smoothness(self, witnesses: Witnesses) -> None:
         """Stop using control variates if the mean score of settled witnesses is not zero.
 
         That happens where the density has a wall or a step.
         """
-        groups = _by_group(witnesses.gradient)
-        scores = np.abs(groups.mean(0)) * np.sqrt(GROUPS)
-        self.smooth &= bool((scores <= 5.5 * groups.std(0)).all())
+        groups = witnesses.by_group(witnesses.gradient)
+        self.smooth &= bool((np.abs(groups.mean(0)) * np.sqrt(GROUPS) <= 5.5 * groups.std(0)).all())
 
-    def _hear(self, witnesses: Walker, stride: int) -> Testimony:
+    def _hear(self, witnesses: Witnesses) -> Testimony:
         ensemble, basis = self.ensemble, None
         if ensemble.energy.layout.pairs:
             basis = landmarks.Basis(
                 ensemble.energy,
                 ensemble.field,
                 self.counts,
-                earlier=ensemble.cloud,
-                metric=ensemble.tuning.metric,
-                rng=ensemble.rng,
+                ensemble.cloud,
+                ensemble.tuning.metric,
+                ensemble.rng,
             )
             if basis.asymmetric:
                 ensemble.energy = dataclasses.replace(ensemble.energy, assume_symmetric=False)
-                return self._hear(witnesses, stride)
-        return Testimony(
-            ensemble.energy,
-            ensemble.field,
-            self.strength,
-            witnesses.position,
-            stride=stride,
-            block=ensemble.block,
-            basis=basis,
-        )
-
-    def _controls(self, witnesses: Walker, stride: int) -> Controls | None:
-        if (
-            not self.smooth
-            or len(witnesses.position) // stride < 3 * self.ensemble.energy.dimension
-        ):
-            return None
-        metric = self.ensemble.tuning.metric
-        pool = slice(None, None, stride)
-        return Controls(metric.whiten(witnesses.position), metric.force(witnesses.gradient), pool)
+                return self._hear(witnesses)
+        return Testimony(ensemble, self.strength, witnesses, basis)
 
 
-def _by_group(rows: np.ndarray) -> np.ndarray:
-    return rows.reshape(GROUPS, -1, rows.shape[1]).mean(1, dtype=float)
+def _quietest(newton: Newton, said: Testimony, controls: Controls | None) -> tuple[np.ndarray, ...]:
+    """Each group's own step, the tilt of their mean, and replicates of that tilt's error."""
+    options = [said.residuals]
+    if controls is not None:
+        options.append(said.residuals.copy())
+        options[1][:, said.rows] -= controls.explain(said.statistics)
+    results = []
+    for steps in np.hsplit(newton.solve(np.vstack(options).T), len(options)):
+        tilts = newton.tilt(steps)
+        tilt = tilts.mean(1)
+        results.append((steps, tilt, (tilts - tilt[:, None]) / np.sqrt(GROUPS - 1)))
+    # Controls that explain little only react to the cloud's lag, and set the field oscillating.
+    plain, controlled = (said.witnesses.spread(results[i][2]) for i in (0, -1))
+    return results[-1 if controlled < 0.7 * plain else 0]

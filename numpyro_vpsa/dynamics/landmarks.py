@@ -86,7 +86,6 @@ class Basis:
         energy: Energy,
         field: Field,
         counts: Counts,
-        *,
         earlier: np.ndarray,
         metric: Metric,
         rng: np.random.Generator,

@@ -14,7 +14,6 @@ from ..energy import Array
 from .metric import Metric
 
 JUMP_LIMIT = 64  # dimensions; above it too few jumps are accepted to pay for them
-_SCOUT_SHARE = 0.15
 
 
 class Components(NamedTuple):
@@ -37,21 +36,50 @@ class Mixture(NamedTuple):
     whiteners: Array  # (d, d K)
 
     def propose(self, x: jax.Array, normal: jax.Array, choice: jax.Array) -> tuple[Array, Array]:
-        """A draw ``y``, and ``log q(x) − log q(y)``."""
+        """A draw ``y``, and ``log q`` at ``x`` and at ``y``, up to a constant."""
         draws = self.means + (normal @ self.factors).reshape(self.means.shape)
         y = self.centre + jnp.take(draws, jnp.sum(choice > self.thresholds), axis=1, mode="clip")
         whitened = (jnp.stack([x, y]) - self.centre) @ self.whiteners
         gaps = whitened.reshape(2, *self.means.shape) - self.whitened_means
         densities = jax.nn.logsumexp(self.log_heights - jnp.sum(gaps**2, 1) / 2, axis=1)
-        return y, densities[0] - densities[1]
+        return y, densities
+
+
+def component_counts(dimension: int) -> tuple[int, int]:
+    """The most components for the ensemble, and those for the scouts."""
+    return (
+        (24, 6)
+        if dimension <= 2
+        else (12, 6)
+        if dimension <= 4
+        else (4, 4)
+        if dimension <= 16
+        else (2, 2)
+    )
+
+
+def placeholder(dimension: int, dtype: np.dtype) -> Mixture:
+    """A mixture of the right shape, so that moves without jumps share the compiled code."""
+    unit = Components(np.ones(1), np.zeros((1, dimension)), np.eye(dimension)[None])
+    return combine(unit, unit, dtype)
 
 
 def combine(current: Components, scouts: Components, dtype: np.dtype) -> Mixture:
-    """Mix in the scouts' components, so that a mode the ensemble has left stays in reach."""
-    weights = np.concatenate([(1 - _SCOUT_SHARE) * current.weights, _SCOUT_SHARE * scouts.weights])
+    """Lay out the ensemble's components with two safeguards.
+
+    The scouts' components keep a mode in reach after the ensemble has left it, and two
+    wide ones cover the tails.
+    """
     centre = (current.weights @ current.means).astype(dtype)
-    means = np.concatenate([current.means, scouts.means]) - centre
-    factors = np.concatenate([current.factors, scouts.factors])
+    gaps = current.means - centre
+    moments = current.factors @ current.factors.mT + gaps[:, :, None] * gaps[:, None]
+    spread = np.linalg.cholesky(np.tensordot(current.weights, moments, 1))
+    weights = np.concatenate([0.85 * current.weights, 0.1 * scouts.weights, [0.035, 0.015]])
+    means = np.concatenate([gaps, scouts.means - centre, np.zeros((2, len(centre)))])
+    factors = np.concatenate([current.factors, scouts.factors, [1.5 * spread, 4 * spread]])
+    # Splitting a component into copies fills the fixed number of places.
+    rows = np.arange(sum(component_counts(len(centre))) + 2) % len(weights)
+    weights, means, factors = (weights / np.bincount(rows))[rows], means[rows], factors[rows]
     inverses, size = np.linalg.inv(factors), len(centre)
     log_heights = np.log(weights) - np.linalg.slogdet(factors)[1]
     parts = (
@@ -66,17 +94,19 @@ def combine(current: Components, scouts: Components, dtype: np.dtype) -> Mixture
     return Mixture(*(np.ascontiguousarray(part, dtype) for part in parts))
 
 
-def fit_components(points: np.ndarray, metric: Metric) -> Components:
+def fit_components(points: np.ndarray, metric: Metric, count: int) -> Components:
     """Fit by a few steps of EM, with covariances shrunk towards the metric."""
     size = points.shape[1]
-    count = 8 if size <= 4 else 4 if size <= 16 else 2
     points = points[:: max(1, len(points) // max(1024, 16 * size))]
     y = metric.whiten(points)
     # Far-apart seeds give every isolated cluster a component, however small it is.
-    seeds = y[spread_out(y, count)]
+    far = min(count, 10)
+    seeds = y[
+        np.concatenate([spread_out(y, far), np.linspace(0, len(y) - 1, count - far).astype(int)])
+    ]
     nearest = np.argmax(y @ seeds.T - np.sum(seeds**2, 1) / 2, 1)
     shares = (nearest == np.arange(count)[:, None]) + 1e-9
-    prior = 2 + size**2 / 8
+    prior = 1 + size**2 / 8
     for remaining in (3, 2, 1, 0):
         totals = shares.sum(1)
         means = shares @ y / totals[:, None]

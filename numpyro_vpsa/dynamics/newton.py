@@ -10,10 +10,12 @@ The covariance is kept only on the few functions of ``x`` where feedback is stro
 cost is linear in the size of ``θ``.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import scipy.linalg
+
+from .metric import Metric
+from .testimony import Testimony
+from .witnesses import Witnesses
 
 _WEAK_FEEDBACK = 0.3
 MAX_RANK = 1024
@@ -27,69 +29,65 @@ class Controls:
     a Gaussian law, and much of it for any smooth one.
     """
 
-    def __init__(self, positions: np.ndarray, scores: np.ndarray, pool: slice) -> None:
-        """Take whitened, centred positions and the gradients of ``e / τ`` there."""
-        self.x, self.scores = positions[pool], scores[pool].astype(float)
+    def __init__(self, witnesses: Witnesses, metric: Metric) -> None:
+        x, scores = (
+            metric.whiten(witnesses.position),
+            metric.force(witnesses.gradient).astype(float),
+        )
+        x -= witnesses.weight @ x / len(x)
+        self.witnesses, self.x, self.scores = witnesses, x[witnesses.pool], scores[witnesses.pool]
         count, size = self.x.shape
-        self.values = np.hstack([scores, positions * scores - 1]) if count >= 16 * size else scores
-        centred = self.values[pool] - self.values[pool].mean(0, dtype=float)
+        self.values = np.hstack([scores, x * scores - 1]) if count >= 16 * size else scores
         # Row j gives the regression coefficient of any statistic on control j.
-        self.regression = np.linalg.pinv(centred.T @ centred, 1e-12, hermitian=True) @ centred.T
+        self.regression = self._regression(witnesses.centred(self.values[witnesses.pool]))
+
+    def explain(self, statistics: np.ndarray) -> np.ndarray:
+        """The part of each group's mean of the statistics that the controls account for."""
+        return self.witnesses.by_group(self.values) @ (self.regression @ statistics)
 
     def translation(self, tilt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Split a tilt into a whitened shift of the law, and what that leaves unexplained."""
-        centred = self.scores - self.scores.mean(0)
         slopes = self.regression[: self.x.shape[1]] @ tilt
-        return -slopes, tilt - centred @ slopes
+        return -slopes, tilt - self.witnesses.centred(self.scores) @ slopes
 
-    def sharpen(self, basis: np.ndarray) -> np.ndarray:
-        """A correction to ``basis / n`` as weights for covariances, from ``E score xᵀ = I``."""
-        count, size = self.x.shape
-        slopes = np.linalg.pinv(self.x.T @ self.x, 1e-12, hermitian=True) @ (self.x.T @ basis)
-        gap = np.eye(size) - self.scores.T @ self.x / count
-        return self.regression[:size].T @ (gap @ slopes)
+    def sharpen(self, weighted: np.ndarray) -> np.ndarray:
+        """A correction, from ``E score xᵀ = I``, to the weights that give covariances with a basis."""
+        size, x = self.x.shape[1], self.x.T * self.witnesses.pool_weight / len(self.x)
+        slopes = np.linalg.pinv(x @ self.x, 1e-12, hermitian=True) @ (self.x.T @ weighted)
+        return self.regression[:size].T @ ((np.eye(size) - (x @ self.scores).T) @ slopes)
+
+    def _regression(self, centred: np.ndarray) -> np.ndarray:
+        weighted = centred.T * self.witnesses.pool_weight
+        return np.linalg.pinv(weighted @ centred, 1e-12, hermitian=True) @ weighted
 
 
 class Newton:
     """The inverse of ``I − D + Cov(s, R)``, with unstable directions reversed.
 
-    Args:
-        statistics: Centred ``s`` for each witness, in the columns that vary.
-        responses: Centred ``R``, likewise.
-        rows: The entries of ``θ`` that the columns of ``statistics`` belong to.
-        columns: The same for ``responses``.
-        direct: Applies ``(I − D)⁻¹`` to the columns of a ``(size, ·)`` matrix.
-        rank: A first guess at how many directions have strong feedback.
+    ``rank`` is a first guess at how many directions have strong feedback.
     """
 
     def __init__(
-        self,
-        statistics: np.ndarray,
-        responses: np.ndarray,
-        *,
-        rows: np.ndarray,
-        columns: np.ndarray,
-        size: int,
-        direct: Callable[[np.ndarray], np.ndarray],
-        controls: Controls | None,
-        rank: int,
-        rng: np.random.Generator,
+        self, said: Testimony, controls: Controls | None, rank: int, rng: np.random.Generator
     ) -> None:
-        self.responses, self.columns, self.direct = responses, columns, direct
-        count, full = responses.shape
+        self.responses, self.columns, self.direct = said.responses, said.columns, said.direct
+        count, full = self.responses.shape
+        root = np.sqrt(said.witnesses.pool_weight / count)[:, None]
 
         def pushed(weights: np.ndarray) -> np.ndarray:
-            change = np.zeros((size, weights.shape[1]))
-            change[rows] = statistics.T @ weights
-            return direct(change)
+            change = np.zeros((len(said.theta), weights.shape[1]))
+            change[said.rows] = said.statistics.T @ weights
+            return self.direct(change)
 
         while True:
-            span = responses if full <= rank else self.tilt(pushed(rng.normal(size=(count, rank))))
-            basis = scipy.linalg.qr(span, mode="economic", check_finite=False)[0] * np.sqrt(count)
-            basis -= basis.mean(0)
-            self.loadings = basis.T @ responses / count
-            self.pushes = pushed(basis / count + (controls.sharpen(basis) if controls else 0))
-            self.feedback = self.loadings @ self.pushes[columns]
+            span = self.responses
+            if full > rank:
+                span = self.tilt(pushed(root * rng.standard_normal((count, rank))))
+            self.basis = scipy.linalg.qr(root * span, mode="economic", check_finite=False)[0]
+            weighted = root * self.basis
+            self.loadings = weighted.T @ self.responses
+            self.pushes = pushed(weighted + (controls.sharpen(weighted) if controls else 0))
+            self.feedback = self.loadings @ self.pushes[self.columns]
             values = np.linalg.eigvals(self.feedback)
             tail = 0.0 if full <= rank else float(np.sort(np.abs(values))[3])
             if tail <= _WEAK_FEEDBACK or 8 * rank > count or rank >= MAX_RANK:
@@ -104,6 +102,11 @@ class Newton:
     def tilt(self, step: np.ndarray) -> np.ndarray:
         """The change of ``e / τ`` at each witness, for each column of steps."""
         return self.responses @ step[self.columns]
+
+    def leverage(self) -> np.ndarray:
+        """Each witness's share of the variance, summed over the directions with strong feedback."""
+        axes, sizes, _ = np.linalg.svd(self.feedback)
+        return (self.basis @ axes) ** 2 @ (sizes / (1 + sizes)) ** 2
 
     def solve(self, residuals: np.ndarray) -> np.ndarray:
         """The step for each column of ``mean s − θ``."""

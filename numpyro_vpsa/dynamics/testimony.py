@@ -6,8 +6,7 @@ projection of ``W(·, y)``. A tether is one more parameter, whose goal falls to 
 interaction rises.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +16,28 @@ from scipy.special import logsumexp
 from .. import engine
 from ..energy import Array, Energy, Field
 from ..program import ignoring_stop_gradient, jit_quickly
+from .ensemble import Ensemble
 from .landmarks import Basis
+from .witnesses import GROUPS, Witnesses
 
-GROUPS = 64
 _COLUMNS = 32
 
 
-@jit_quickly
-def _statements(energy: Energy, field: Field, strength: Array, x: Array) -> dict[str, Array]:
-    said = {"feature": jax.vmap(energy.features, (0, None))(x, field)}
+class _Part(NamedTuple):
+    """Some entries of θ: their values, group means, and statistic and response in the pool."""
+
+    values: np.ndarray
+    means: np.ndarray
+    statistics: np.ndarray | None
+    responses: np.ndarray | None
+
+
+@jit_quickly(static_argnums=4)
+def _statements(
+    energy: Energy, field: Field, strength: Array, x: Array, raw: bool
+) -> dict[str, Array]:
+    features = jax.vmap(energy.features, (0, None))(x, field)
+    said = {"feature": features if raw else energy.linear(features, field)}
     if energy.coupled:
         said["reaction"] = jax.vmap(energy.reaction, (0, None, None))(x, field, strength)
         said["response"] = jax.vmap(energy.response, (0, None))(x, field)
@@ -83,7 +95,7 @@ def with_means_of(energy: Energy, field: Field, x: np.ndarray, block: int) -> Fi
     """``field`` with the plain means of the points ``x``."""
     for _ in range(energy.nesting if field.mean.size else 0):
         total, logs, count = 0.0, -np.inf, 0
-        for said in _say(energy, field, 0.0, x, block):
+        for said in _say(energy, field, 0.0, x, block, raw=True):
             features = said["feature"][(said["feature"] < np.inf).all(1)]
             total, count = total + features.sum(0, dtype=float), count + len(features)
             if energy.layout.log_means and len(features):
@@ -97,52 +109,37 @@ def with_means_of(energy: Energy, field: Field, x: np.ndarray, block: int) -> Fi
 
 
 class Testimony:
-    """The statistics of all witnesses by group, and of every ``stride``-th one in full."""
+    """The witnesses' statistics, laid out along ``θ``.
+
+    Attributes:
+        residuals: ``mean s − θ`` by each group of witnesses.
+        statistics: Centred ``s`` at each witness in the pool, for the ``rows`` of θ where it varies.
+        responses: Centred ``∂(e / τ)/∂θ`` likewise, for the ``columns`` of θ that exert force.
+        remainder: The error of the pair field's landmarks, in ``e / τ``.
+        stray: The first ``log=True`` mean that the witnesses are far from confirming, if any.
+    """
 
     def __init__(
-        self,
-        energy: Energy,
-        field: Field,
-        strength: float,
-        x: np.ndarray,
-        *,
-        stride: int,
-        block: int,
-        basis: Basis | None,
+        self, ensemble: Ensemble, strength: float, witnesses: Witnesses, basis: Basis | None
     ) -> None:
-        self.energy, self.field, self.strength, self.x = energy, field, strength, x
-        self.stride, self.basis = stride, basis
-        # For each part of θ: its value, its group means, and its statistic and response in the pool.
-        parts: list[tuple[Any, Any, Any, Any]] = []
-        if field.mean.size:
-            groups, pool = self._gather(map(self._linear, _say(energy, field, strength, x, block)))
-            if not energy.coupled:
-                mean = direct(
-                    energy, field, strength, x, np.zeros((_COLUMNS, 2 * field.mean.size))
-                )[1]
-                groups["reaction"] = np.tile(np.asarray(mean)[field.mean.size :], (GROUPS, 1))
-            parts.append((field.mean, groups["feature"], pool["feature"], pool.get("response")))
+        self.energy, self.field, self.cloud = ensemble.energy, ensemble.field, ensemble.cloud
+        self.strength, self.witnesses, self.basis = strength, witnesses, basis
+        self.remainder, self.stray = 0.0, None
+        parts = self._means(ensemble.block) if self.field.mean.size else []
+        if self.field.tether.any():
+            squares = witnesses.position[witnesses.pool] ** 2 @ (self.field.tether > 0)
+            goal = np.full((GROUPS, 1), 1 - strength)
             parts.append(
-                (field.reaction, groups["reaction"], pool.get("reaction"), pool["feature"])
+                _Part(self.field.tether.max(keepdims=True), goal, None, squares[:, None] / 2)
             )
-        if field.tether.any():
-            goal, squares = np.full((GROUPS, 1), 1 - strength), x[::stride] ** 2 @ (field.tether > 0)
-            parts.append((field.tether.max(keepdims=True), goal, None, squares[:, None] / 2))
-        self.remainder = 0.0
         if basis is not None:
-            starts = range(0, len(x), 1024)
-            groups, pool = self._gather(
-                {"W": basis.gram(x[i : i + 1024], basis.probes)} for i in starts
-            )
-            self.remainder = strength * basis.remainder(groups["W"]) / energy.temperature
-            said = [strength * basis.project(rows["W"] - basis.average) for rows in (groups, pool)]
-            parts.append((basis.current(strength), *said, basis.at(x[::stride])))
+            parts.append(self._pairs(basis))
         values, means, statistics, responses = zip(*parts, strict=True)
         self.theta = np.concatenate(values, dtype=float)
         self.residuals = np.hstack(means) - self.theta
-        self.rows, self.statistics = _centred(values, statistics)
-        self.columns, self.responses = _centred(values, responses)
-        self.responses /= energy.temperature
+        self.rows, self.statistics = self._join(values, statistics)
+        self.columns, self.responses = self._join(values, responses)
+        self.responses /= self.energy.temperature
 
     def direct(self, changes: np.ndarray) -> np.ndarray:
         """Apply ``(I − D)⁻¹`` to columns of changes in ``θ``."""
@@ -150,7 +147,7 @@ class Testimony:
         if not size:
             return changes
         blocks = engine.in_blocks(
-            lambda rows: direct(self.energy, self.field, self.strength, self.x, rows)[0],
+            lambda rows: direct(self.energy, self.field, self.strength, self.cloud, rows)[0],
             changes[:size].T,
             _COLUMNS,
         )
@@ -171,45 +168,48 @@ class Testimony:
         )
         return field if self.basis is None else self.basis.build(field, coefficients, self.strength)
 
-    def _linear(self, said: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        if not self.energy.layout.log_means:
-            return said
-        return said | {"feature": _in_units(self.energy, self.field, said["feature"])}
+    def _means(self, block: int) -> list[_Part]:
+        energy, field = self.energy, self.field
+        groups, pool = self.witnesses.gather(
+            _say(energy, field, self.strength, self.witnesses.position, block)
+        )
+        if not energy.coupled:
+            mean = direct(
+                energy, field, self.strength, self.cloud, np.zeros((_COLUMNS, 2 * field.mean.size))
+            )[1]
+            groups["reaction"] = np.tile(np.asarray(mean)[field.mean.size :], (GROUPS, 1))
+        if (far := energy.is_log & ~(np.abs(np.log(groups["feature"].mean(0))) < 1)).any():
+            self.stray = energy.layout.means.owner(int(far.argmax()))
+        return [
+            _Part(field.mean, groups["feature"], pool["feature"], pool.get("response")),
+            _Part(field.reaction, groups["reaction"], pool.get("reaction"), pool["feature"]),
+        ]
 
-    def _gather(self, blocks: Iterable[dict[str, np.ndarray]]) -> Any:
-        sums: dict[str, np.ndarray] = {}
-        pool, start, members = [], 0, len(self.x) // GROUPS
-        for block in blocks:
-            for name, rows in block.items():
-                groups, edges = np.unique(
-                    (start + np.arange(len(rows))) // members, return_index=True
-                )
-                total = sums.setdefault(name, np.zeros((GROUPS, rows.shape[1])))
-                total[groups] += np.add.reduceat(rows, edges, dtype=float) / members
-            pool.append(
-                {name: rows[-start % self.stride :: self.stride] for name, rows in block.items()}
-            )
-            start += len(rows)
-        return sums, engine.join(pool)
+    def _pairs(self, basis: Basis) -> _Part:
+        x = self.witnesses.position
+        blocks = ({"W": basis.gram(x[i : i + 256], basis.probes)} for i in range(0, len(x), 256))
+        groups, pool = (rows["W"] for rows in self.witnesses.gather(blocks))
+        self.remainder = self.strength * basis.remainder(groups) / self.energy.temperature
+        means, statistics = (
+            self.strength * basis.project(rows - basis.average) for rows in (groups, pool)
+        )
+        return _Part(
+            basis.current(self.strength), means, statistics, basis.at(x[self.witnesses.pool])
+        )
+
+    def _join(self, values: Any, blocks: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Join the blocks that are present, and say which entries of θ they belong to."""
+        present = np.repeat(
+            [block is not None for block in blocks], [len(value) for value in values]
+        )
+        matrix = np.hstack([block for block in blocks if block is not None], dtype=float)
+        matrix -= self.witnesses.pool_weight @ matrix / len(matrix)
+        return np.flatnonzero(present), matrix
 
 
-def _in_units(energy: Energy, field: Field, features: np.ndarray) -> np.ndarray:
-    return np.asarray(_linear(energy, field, features))
-
-
-@jit_quickly
-def _linear(energy: Energy, field: Field, features: Array) -> Array:
-    return energy.linear(features, field)
-
-
-def _say(energy: Energy, field: Field, strength: float, x: np.ndarray, block: int) -> Any:
-    arguments = (energy, field, energy.dtype.type(strength))
-    return engine.in_blocks(lambda rows: _statements(*arguments, rows), x, block)
-
-
-def _centred(values: Any, blocks: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Join the blocks that are present, and say which entries of θ they belong to."""
-    present = np.repeat([block is not None for block in blocks], [len(value) for value in values])
-    matrix = np.hstack([block for block in blocks if block is not None], dtype=float)
-    matrix -= matrix.mean(0)
-    return np.flatnonzero(present), matrix
+def _say(
+    energy: Energy, field: Field, strength: float, x: np.ndarray, block: int, raw: bool = False
+) -> Any:
+    arguments = jax.device_put((energy, field, energy.dtype.type(strength)))
+    raw = raw and bool(energy.layout.log_means)
+    return engine.in_blocks(lambda rows: _statements(*arguments, rows, raw), x, block)

@@ -1,0 +1,70 @@
+"""A batch of weighted witnesses."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import engine
+
+GROUPS = 64
+
+
+class Witnesses:
+    """Particles that testify once.
+
+    They fall into ``GROUPS`` consecutive groups, whose spread measures the error of any mean.
+    Every ``stride``-th belongs to the *pool*, the sample that is kept in full.
+
+    Args:
+        position: ``(n, d)``, with n a multiple of ``GROUPS``.
+        gradient: Of ``e / τ``.
+        log_weight: Of each, up to a constant. Particles that replayed the path have none.
+    """
+
+    def __init__(
+        self, position: np.ndarray, gradient: np.ndarray, log_weight: np.ndarray | None = None
+    ) -> None:
+        self.position, self.gradient, self.weighted = position, gradient, log_weight is not None
+        logs = np.zeros(len(position)) if log_weight is None else log_weight - log_weight.max()
+        self.log_weight = logs - np.log(np.exp(logs).mean())
+        self.weight = np.exp(self.log_weight)
+        self.efficiency = float(1 / np.mean(self.weight**2))
+        self.keep(len(position))
+
+    def keep(self, effective: float) -> None:
+        """Size the pool to be worth at least this many equally weighted witnesses."""
+        self.stride = max(1, int(len(self.position) * self.efficiency / effective))
+        self.pool = slice(None, None, self.stride)
+        self.pool_weight = self.weight[self.pool] / self.weight[self.pool].mean()
+
+    def centred(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of the pool, less their mean."""
+        return rows - self.pool_weight @ rows / len(rows)
+
+    def spread(self, values: np.ndarray) -> float:
+        """The root mean square of values, or of rows of them, over the pool."""
+        return float(np.sqrt(np.mean(self.pool_weight @ values**2) / len(values)))
+
+    def gather(self, blocks: Iterable[dict[str, np.ndarray]]) -> tuple[Any, Any]:
+        """From blocks of named statistics: each group's estimate of the mean, and the pool's rows."""
+        sums: dict[str, np.ndarray] = {}
+        pool, start, members = [], 0, len(self.position) // GROUPS
+        for block in blocks:
+            stop = start + len(next(iter(block.values())))
+            owners = np.arange(start, stop) // members
+            groups = np.arange(owners[0], owners[-1] + 1)
+            shares = (owners == groups[:, None]) * self.weight[start:stop] / members
+            shares[shares < 1e-30] = 0  # subnormal numbers are slow
+            for name, rows in block.items():
+                total = sums.setdefault(name, np.zeros((GROUPS, rows.shape[1])))
+                total[groups] += shares.astype(rows.dtype) @ rows
+            pool.append({n: rows[-start % self.stride :: self.stride] for n, rows in block.items()})
+            start = stop
+        # A ratio estimate, linearised about the mean of all groups.
+        excess = self.weight.reshape(GROUPS, -1).mean(1, keepdims=True) - 1
+        return {n: total - excess * total.mean(0) for n, total in sums.items()}, engine.join(pool)
+
+    def by_group(self, rows: np.ndarray) -> np.ndarray:
+        """Each group's estimate of the mean of one row per witness."""
+        return self.gather([{"rows": rows}])[0]["rows"]
