@@ -32,7 +32,7 @@ class Ensemble:
         self.cloud = problem.starting_points(rng, self.size)
         self.field: Field = self.energy.empty_field()
         self.scouts: Components | None = None
-        self.notable = self.cloud[:0]
+        self.notable = self.anchors = self.cloud[:0]
         self.rejection_target = 0.2
         self.reach = 3  # the most leapfrogs while jumps succeed
         # No difference in width makes up for a mode that lies this much higher in energy.
@@ -127,9 +127,10 @@ class Ensemble:
         leapfrogs = int(np.clip(np.ceil(length / step_size - 0.25), 2, most))
         step_size = self.energy.dtype.type(min(1.1 * step_size, length / leapfrogs))
         self.tuning = Tuning(metric, None, step_size, np.int32(leapfrogs), np.int32(jumps))
-        self._fit_mixture(
-            np.vstack([walkers.position[:: max(1, len(walkers.position) // 1024)], self.notable])
-        )
+        points = [walkers.position[:: max(1, len(walkers.position) // 1024)], self.notable]
+        if len(self.anchors) and self.energy.dimension <= JUMP_LIMIT:
+            points.append(self._sound_anchors())
+        self._fit_mixture(np.vstack(points))
 
     def propose(self, count: int) -> Witnesses:
         """Draws from the mixture, weighted to the law in the current field."""
@@ -150,6 +151,14 @@ class Ensemble:
         """Have the next mixture cover points that matter more than their mass suggests."""
         if importance.sum() > 0:
             self.notable = self.resample(points, importance, self.size // 2)
+
+    def _sound_anchors(self) -> np.ndarray:
+        """Points at the anchors, and where they come to rest in whatever wells lie there."""
+        starts = self.rng.choice(self.anchors, 128)
+        tuning, self.tuning = self.tuning, self.tuning._replace(mixture=placeholder(self.energy.dimension, self.energy.dtype), jumps=np.int32(0))
+        rested = self.walk(starts, 8, DESCEND, np.full(len(starts), 0.2, starts.dtype)).position
+        self.tuning = tuning
+        return np.vstack([starts[:32], rested])
 
     def _fall(self, walkers: Walker) -> Walker:
         return self.walk(walkers.position, 3, DESCEND, np.minimum(walkers.pace, 0.5))

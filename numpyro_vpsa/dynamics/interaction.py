@@ -15,6 +15,7 @@ from .witnesses import GROUPS, Witnesses
 
 TRUST_RADIUS = 0.7  # standard deviation of the largest tilt that resampling follows well
 _PEAK = 2.0  # the most that a step may add to a witness's log weight, above the average
+_HEADROOM = 7.0  # how far a log feature may at first rise above its mean
 _WEIGHTED_LIMIT = 4  # dimensions in which jump proposals make good witnesses
 _COLLAPSE = 0.03  # efficiency below which their weights say too little
 
@@ -72,6 +73,8 @@ class Interaction:
         self.reset_means(walkers.position)
         if not testimony.is_valid(ensemble.energy, ensemble.field, walkers.position):
             raise ensemble.problem.no_finite_start(walkers.position, ensemble.field)
+        if ensemble.energy.layout.log_means:
+            self._anchor_outliers()
         said = self._hear(Witnesses(walkers.position, walkers.gradient))
         force = (said.responses @ said.direct(said.residuals.T)[said.columns]).mean(1).std()
         self.strength = 0.5 / max(float(force), 0.5)
@@ -168,6 +171,19 @@ class Interaction:
         """
         groups = witnesses.by_group(witnesses.gradient)
         self.smooth &= bool((np.abs(groups.mean(0)) * np.sqrt(GROUPS) <= 5.5 * groups.std(0)).all())
+
+    def _anchor_outliers(self) -> None:
+        """Find log means whose feature peaks far above what the cloud has seen of it.
+
+        An outlier's likelihood does. Its well is made shallow to begin with, and its peak
+        becomes an anchor, so that proposals watch the well as it deepens.
+        """
+        ensemble, field = self.ensemble, self.ensemble.field
+        scouts = ensemble.walk(ensemble.problem.starting_points(ensemble.rng, 4096), 0)
+        heights, places = testimony.peaks(ensemble, scouts)
+        far = ensemble.energy.is_log & (heights > field.offset + _HEADROOM)
+        ensemble.field = field._replace(offset=np.where(far, heights - _HEADROOM, field.offset))
+        ensemble.anchors = scouts.position[np.unique(places[far])]
 
     def _hear(self, witnesses: Witnesses) -> Testimony:
         ensemble, basis = self.ensemble, None

@@ -100,7 +100,7 @@ def fit_components(points: np.ndarray, metric: Metric, count: int) -> Components
     points = points[:: max(1, len(points) // max(1024, 16 * size))]
     y = metric.whiten(points)
     # Far-apart seeds give every isolated cluster a component, however small it is.
-    far = min(count, 10)
+    far = min(count, 16)
     seeds = y[
         np.concatenate([spread_out(y, far), np.linspace(0, len(y) - 1, count - far).astype(int)])
     ]

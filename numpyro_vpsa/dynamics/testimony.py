@@ -17,6 +17,7 @@ from .. import engine
 from ..energy import Array, Energy, Field
 from ..program import ignoring_stop_gradient, jit_quickly
 from .ensemble import Ensemble
+from .hmc import Walker
 from .landmarks import Basis
 from .witnesses import GROUPS, Witnesses
 
@@ -106,6 +107,20 @@ def with_means_of(energy: Energy, field: Field, x: np.ndarray, block: int) -> Fi
                 offset=np.where(energy.is_log, logs - np.log(count), 0).astype(energy.dtype),
             )
     return field
+
+
+def peaks(ensemble: Ensemble, scouts: Walker) -> tuple[np.ndarray, np.ndarray]:
+    """The greatest value of each feature among the scouts, and the index of a scout near it."""
+    energy, block = ensemble.energy, ensemble.block
+    heights, best = np.full((2, ensemble.field.mean.size), -np.inf, energy.dtype)
+    places = np.zeros(len(best), int)
+    for i, said in enumerate(_say(energy, ensemble.field, 0.0, scouts.position, block, raw=True)):
+        # Along a ridge of equal heights, the place of lowest energy is where a well will fill.
+        merit = said["feature"] - scouts.energy[i * block : (i + 1) * block, None] / 30
+        merit[~np.isfinite(merit)] = -np.inf
+        places = np.where(merit.max(0) > best, i * block + merit.argmax(0), places)
+        heights, best = np.fmax(heights, np.fmax.reduce(said["feature"])), np.maximum(best, merit.max(0))
+    return heights, places
 
 
 class Testimony:
