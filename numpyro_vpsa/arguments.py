@@ -9,6 +9,8 @@ import numpy as np
 import psutil
 from numpyro.util import is_prng_key
 
+from .parallel import from_first_process
+
 
 def require_count(name: str, value: Any) -> int:
     """Return a positive integer, or raise."""
@@ -34,7 +36,9 @@ def require_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
 def require_key(rng_key: Any) -> jax.Array:
     """Return one JAX key, which is fresh if ``rng_key`` is None."""
     if rng_key is None:
-        return jax.random.wrap_key_data(np.frombuffer(secrets.token_bytes(8), np.uint32))
+        return jax.random.wrap_key_data(
+            from_first_process(np.frombuffer(secrets.token_bytes(8), np.uint32))
+        )
     is_array = isinstance(rng_key, jax.Array | np.ndarray)
     if not is_array or not is_prng_key(rng_key):
         found = (

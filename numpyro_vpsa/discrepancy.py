@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import engine, model
+from . import model
 from .arguments import require_number
 from .dynamics.adaptive import require_full_data
 from .dynamics.empirical import scores_in_blocks
@@ -53,7 +53,7 @@ def kernel_gradient_discrepancy(
 def discrepancy(problem: Problem, positions: np.ndarray, kernel: str, bandwidth: Any) -> float:
     """KGD of unconstrained positions, in units of the bandwidth, which may differ by coordinate."""
     require_full_data(problem.energy, "A discrepancy")
-    scores = scores_in_blocks(problem.energy, positions, engine.block_size(problem.width))
+    scores = scores_in_blocks(problem.energy, positions, problem.block())
     total, _ = stein_sums((positions - positions.mean(0)) / bandwidth, scores * bandwidth, kernel)
     return float(np.sqrt(max(total, 0)) / len(positions))
 

@@ -57,7 +57,7 @@ def move_all(transition: Transition, particles: Tree, stream: Any, first: Any, s
         return jax.vmap(transition.move, (None, 0, 0))(step, noise, particles)
 
 
-@jax.jit
+@jax.jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
 def advance(transition: Transition, particles: Tree, stream: Any, span: Any) -> Tree:
     """Take a block through steps ``begin`` to ``end``, for ``span = (first, begin, end)``."""
     first, begin, end = span[0], span[1].astype(jnp.int32), span[2].astype(jnp.int32)
@@ -113,13 +113,13 @@ def join(blocks: Any) -> Tree:
     return blocks[0] if len(blocks) == 1 else jax.tree.map(lambda *b: np.concatenate(b), *blocks)
 
 
-def block_size(width: int, count: int = 0) -> int:
+def block_size(width: int, count: int = 0, usual: int = 256) -> int:
     """Particles per compiled call, for a particle whose largest array has ``width`` entries.
 
     On a CPU a block should stay in cache. Only a large ``count`` repays compiling a
     second, larger size.
     """
     on_cpu = jax.default_backend() == "cpu"
-    entries = 2**19 if on_cpu else 2**26
-    most = (256 if on_cpu else 1024) if count < 2**17 else (2048 if on_cpu else 2**16)
+    entries = 2**18 if on_cpu else 2**26
+    most = (usual if on_cpu else 1024) if count < 2**17 else (2048 if on_cpu else 2**16)
     return int(np.clip(2 ** np.round(np.log2(entries / width)), 32, most))

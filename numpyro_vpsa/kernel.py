@@ -22,6 +22,7 @@ from .arguments import generator, require_key
 from .checks import Report
 from .dynamics.base import Dynamics, Path
 from .model import Call
+from .parallel import side_by_side
 from .problem import Problem
 from .progress import Monitor
 
@@ -272,9 +273,7 @@ class Kernel(MCMCKernel):
     def _each_chain(self, task: Callable[[Any], Any], batch: tuple[int, ...]) -> Any:
         """Run ``task(index)``, which gives rows, a supply and a failure, for each chain."""
         indices = list(np.ndindex(batch))
-        results = sampler.side_by_side(
-            lambda i: task(indices[i]), range(len(indices)), _own_devices()
-        )
+        results = side_by_side(lambda i: task(indices[i]), range(len(indices)), _own_devices())
         rows, supplies, failures = zip(*results, strict=True)
         self.complain(next(filter(None, failures), None))
         means = np.stack([supply.problem.means(supply.path.field) for supply in supplies])

@@ -4,8 +4,8 @@ With kernel k, and Y and Y′ drawn from independent particles,
 ``MMD²(P_Q, δ_y) = E k(Y, Y′) − 2 E k(Y, y) + 1``: a pair energy and a mean.
 """
 
+import contextlib
 import math
-import zlib
 from typing import Any
 
 import jax
@@ -14,10 +14,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from .model import Site
+from .model import Site, noise_key
 from .primitives import mean_field, pairwise_energy
 
-_SIMULATIONS = 2048  # in each of a particle's two sets, over all observations
+_QUANTILES, _SIMULATIONS = 144, 2048  # in each of a particle's two sets, over all observations
 
 
 def add_score(site: Site, learning_rate: float, bandwidth: float | None) -> None:
@@ -93,10 +93,18 @@ def _simulate(
     own = jnp.broadcast_shapes(
         fn.shape(), (1,) * (len(shape) - event_dim) + shape[len(shape) - event_dim :]
     )
+    key, groups = noise_key(name), math.prod(own[: len(own) - event_dim])
+    if not event_dim:
+        # A shifted lattice of quantiles is as unbiased, and far more even than random draws.
+        count = max(2, _QUANTILES // groups)
+        index, shifts = np.arange(count * groups), jax.random.uniform(key, (2, 1))
+        lattice = np.stack([index / len(index), index * (5**0.5 - 1) / 2 % 1])
+        levels = jnp.clip((lattice + shifts) % 1, 1e-6, 1 - 1e-6).reshape(2, count, *own)
+        with contextlib.suppress(NotImplementedError, ImportError):  # not every family has them
+            first, second = fn.icdf(levels)
+            return first, second
     fn = fn.expand(own[: len(own) - fn.event_dim])
-    count = max(4, _SIMULATIONS // math.prod(own[: len(own) - event_dim]))
-    key = jax.random.fold_in(numpyro.prng_key(), zlib.crc32(name.encode()))
-    first, second = fn.rsample(key, (2, count))
+    first, second = fn.rsample(key, (2, max(4, _SIMULATIONS // groups)))
     return first, second
 
 

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 from numpyro import handlers
 from numpyro.distributions import Delta, Unit, biject_to, constraints
 from numpyro.distributions.transforms import Transform
 from numpyro.infer.util import compute_log_probs
-from numpyro.primitives import _PYRO_STACK, Messenger
+from numpyro.primitives import _PYRO_STACK, Messenger, apply_stack
 
 Site = dict[str, Any]
 Values = Mapping[str, Any]
@@ -34,7 +35,7 @@ class Population(Messenger):
     """Answer the mean-field primitives, and keep what the particle told them.
 
     A ``mean_field`` returns its entry in ``means``, or else the particle's own value.
-    Subsampled plates draw their minibatch with ``batch_key``.
+    Subsampled plates and simulated scores take their noise from ``batch_key``.
     """
 
     def __init__(
@@ -55,8 +56,10 @@ class Population(Messenger):
 
     def process_message(self, msg: Site) -> None:
         kind, name = msg["type"], msg.get("name", "")
-        if kind == "plate" and self.batch_key is not None:
+        if kind in ("plate", "noise_key") and self.batch_key is not None:
             msg["kwargs"]["rng_key"] = jax.random.fold_in(self.batch_key, zlib.crc32(name.encode()))
+        if kind == "noise_key":
+            msg["stop"] = True
         if kind in ("sample", "deterministic", "mean_field"):
             if name in self.names:
                 raise ValueError(f"Two sites are named {name!r}. Give each its own name.")
@@ -65,6 +68,17 @@ class Population(Messenger):
             plates = [h.name for h in _PYRO_STACK if isinstance(h, numpyro.plate)]
             (self.fields if kind == "mean_field" else self.pairs)[name] = msg | {"plates": plates}
             msg.update(value=self.means.get(name, msg["value"]), answered=True, stop=True)
+
+
+def noise_key(name: str) -> jax.Array:
+    """A key for a site's simulations: the paper's ξ, which all particles share."""
+    message = {
+        "type": "noise_key",
+        "name": name,
+        "value": (),
+        "kwargs": {"rng_key": np.zeros(2, np.uint32)},
+    }
+    return apply_stack(message)["kwargs"]["rng_key"]
 
 
 class Run(NamedTuple):

@@ -70,7 +70,7 @@ def marginals(comparison: "Comparison", max_panels: int) -> Any:
                 ax.hist(
                     values,
                     bins,
-                    (ends.min(), ends.max()),
+                    range=(ends.min(), ends.max()),
                     density=True,
                     alpha=0.5,
                     label=method.upper(),

@@ -134,6 +134,11 @@ class Problem:
     def width(self) -> int:
         return self.energy.width
 
+    def block(self, count: int = 0) -> int:
+        """Particles per compiled call, when there are ``count`` to move."""
+        # Witnesses come in larger batches than an ordinary model's particles do.
+        return engine.block_size(self.width, count, 512 if self.energy.layout.interacting else 256)
+
     def starting_points(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Points from the init strategy, or by default dispersed widely enough to find modes."""
         if self.found is not None:
@@ -175,7 +180,8 @@ class Problem:
         observed = self.observed()
         terms = self.values("feature/", points, field) | self.values("energy/", points, field)
         sites = [n for n, v in terms.items() if not np.isfinite(v).reshape(len(v), -1).all(1).any()]
-        for name in observed.keys() & set(sites):
+        suspects = [name for name in observed if name in sites] or list(observed)
+        for name in suspects:
             if not np.isfinite(observed[name]).all():
                 return ValueError(
                     f"The data observed at site {name!r} hold NaN or infinite values. Remove "
@@ -192,7 +198,7 @@ class Problem:
                         f"Model argument {name} holds NaN or infinite values, and the result is "
                         f"not finite {where}. Remove or impute them."
                     )
-            for name in observed.keys() & set(sites):
+            for name in suspects:
                 if support := model.violated_support(self.call, name):
                     return ValueError(
                         f"The data observed at site {name!r} lie outside its support, {support}. "

@@ -6,6 +6,7 @@ threads never touch NumPyro's global handler stack.
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -68,7 +69,10 @@ class Program:
 
     def empty(self, output: str, rows: int) -> np.ndarray:
         """Room for that many rows of an output."""
-        return np.empty((rows, *self.shape(output)), self._type(output).dtype)
+        shape, dtype = (rows, *self.shape(output)), np.dtype(self._type(output).dtype)
+        # JAX takes over a 64-byte aligned array without copying it.
+        raw = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+        return raw[-raw.ctypes.data % 64 :][: raw.size - 64].view(dtype).reshape(shape)
 
     def same_as(self, other: "Program") -> bool:
         """Whether two programs have the same code and the same data."""

@@ -1,25 +1,20 @@
 """Run independent chains side by side: a path each, then its draws."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from functools import cache
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
-import psutil
-from threadpoolctl import ThreadpoolController
 
-from . import checks
+from . import checks, parallel
 from .arguments import generator
 from .checks import Report
 from .dynamics.base import Dynamics, Path, Replayed
+from .errors import ConvergenceError
 from .problem import Problem
 from .progress import Monitor
 
-T = TypeVar("T")
+_SEGMENT_BYTES = 2**25
 PATH, DRAWS, REPLAYS, PREDICTIONS, COMPARISON = range(5)  # each purpose has its own generators
 
 
@@ -39,7 +34,9 @@ def run_chains(
                 dynamics.paths(problem, generator(words, PATH, chain, attempt), count, monitor)
             )
 
-        return map(list, zip(*side_by_side(make, range(chains)), strict=True))
+        return map(
+            list, zip(*parallel.everywhere(make, chains, parallel.chain_devices()), strict=True)
+        )
 
     paths, reports = make_paths(problem, 0)
     failed = any(report.failure for report in reports)
@@ -52,7 +49,7 @@ def run_chains(
     def draws(chain: int) -> Replayed:
         return draw(problem, paths[chain], generator(words, DRAWS, chain), count, monitor)
 
-    return paths, reports, side_by_side(draws, range(chains))
+    return paths, reports, parallel.everywhere(draws, chains, parallel.chain_devices())
 
 
 def draw(
@@ -76,20 +73,33 @@ def resample(
     """Replay ``total`` constrained draws, shared evenly among the paths."""
     program, chains = problem.energy.program, len(paths)
     counts = [total // chains + (chain < total % chains) for chain in range(chains)]
-    names = [name for name in program.outputs("value/") if name[6:] not in problem.population_sites]
-    samples = {name[6:]: program.empty(name, total) for name in names}
+    size = int(np.clip(_SEGMENT_BYTES // problem.bytes_per_draw, 1024, 2**19))
+    segments = [
+        (c, at, min(size, counts[c] - at))
+        for c in range(chains)
+        for at in range(0, counts[c], size)
+    ]
+    names = [name.removeprefix("value/") for name in program.outputs("value/")]
+    samples = {
+        n: program.empty(f"value/{n}", total) for n in names if n not in problem.population_sites
+    }
 
-    def run(chain: int) -> None:
-        start, path = sum(counts[:chain]), paths[chain]
-        blocks = path.replay(problem, generator(words, REPLAYS, chain), counts[chain], monitor.tick)
-        while batch := list(islice(blocks, 32)):
-            positions = np.concatenate([block.positions for block in batch])
-            for name, rows in problem.samples(positions, path.field).items():
-                samples[name][start : start + len(rows)] = rows
-            start += len(positions)
+    def run(number: int) -> dict[str, np.ndarray]:
+        chain, offset, count = segments[number]
+        draws = draw(
+            problem, paths[chain], generator(words, REPLAYS, chain, offset), count, monitor
+        )
+        if failure := spoilt([draws]):
+            raise ConvergenceError(failure)
+        return problem.samples(draws.positions, paths[chain].field)
 
     with Monitor() as monitor:
-        side_by_side(run, range(chains))
+        for (chain, offset, count), values in zip(
+            segments, parallel.in_waves(run, len(segments)), strict=True
+        ):
+            start = sum(counts[:chain]) + offset
+            for name, rows in values.items():
+                samples[name][start : start + count] = rows
     return samples
 
 
@@ -110,34 +120,3 @@ def verdict(problem: Problem, paths: list[Path], reports: list[Report]) -> str |
     if any(np.isnan(report.field_error) for report in reports):
         return None  # with no measure of the paths' own error, their gaps prove nothing
     return checks.disagreement([path.cloud for path in paths], problem.energy.layout)
-
-
-def side_by_side(
-    task: Callable[[int], T], chains: Iterable[int], devices: list[Any] | None = None
-) -> list[T]:
-    """Run a task per chain in threads, dealt over the devices.
-
-    Compiled calls release the interpreter, so chains overlap. The calling thread only
-    waits, which lets an interrupt through at once.
-    """
-    devices, x64 = devices or jax.local_devices(), jax.config.jax_enable_x64
-
-    def run(chain: int) -> T:
-        with jax.enable_x64(x64), jax.default_device(devices[chain % len(devices)]):
-            return task(chain)
-
-    pool = ThreadPoolExecutor(max(psutil.cpu_count() or 1, len(devices)))
-    try:
-        # The matrices are small, and BLAS threads would spin against the chains.
-        with _blas().limit(limits=1, user_api="blas"):
-            futures = [pool.submit(run, chain) for chain in chains]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
-            return [future.result() for future in futures]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController()

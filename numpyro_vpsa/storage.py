@@ -212,7 +212,9 @@ def _fingerprint(problem: Problem, positions: np.ndarray, field: Field) -> Array
 
 
 def _compare(path: object, saved: Arrays, found: Arrays) -> None:
-    for key in sorted(saved.keys() | found.keys(), key=lambda key: not key.startswith("observed/")):
+    for key in sorted(
+        saved.keys() | found.keys(), key=lambda key: (not key.startswith("observed/"), key)
+    ):
         kind, site = key.split("/", 1)
         # Computed values differ in their last digits between machines and versions.
         tolerance = 1e-6 if kind == "observed" else 1e-3

@@ -90,7 +90,5 @@ def run_svgd(
     for begin in range(0, steps, _STEPS_PER_CALL):
         state = jax.block_until_ready(compiled(energy, state, min(_STEPS_PER_CALL, steps - begin)))
     positions, finished = np.asarray(svgd.get_params(state)["x_auto_loc"]), time.perf_counter()
-    samples = problem.samples(
-        positions, field_of(energy, positions, engine.block_size(problem.width))
-    )
+    samples = problem.samples(positions, field_of(energy, positions, problem.block()))
     return SVGDFit(problem, positions, samples, ready - started, finished - ready)

@@ -87,7 +87,7 @@ class AdaptivePath(NamedTuple):
             stream,
             count,
             stops=transition.stops(moves, problem.width),
-            block=engine.block_size(problem.width, count),
+            block=problem.block(count),
             tick=tick,
         )
         for _, stop, walkers in blocks:

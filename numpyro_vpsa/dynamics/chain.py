@@ -26,6 +26,15 @@ _IMPROPER = (
     "The particles ran off to infinity, so the target looks improper: some direction has no "
     "prior or data to confine it. Give every latent a proper prior."
 )
+_NOT_FINITE = (
+    "The energy became NaN or infinite. Check that the target is proper, and that the model is "
+    "defined wherever a particle or a mean can go."
+)
+_RUNAWAY = (
+    "The field does not settle, so the free energy may have no minimum. Attraction may outweigh "
+    "the prior; or, under a log score, a scale that can approach zero lets the population "
+    "collapse onto single observations: fix that scale, or bound it away from zero."
+)
 
 
 class _Stop(Exception):
@@ -60,10 +69,7 @@ class Chain:
         except _Stop as stop:
             self._note(failure=str(stop))
         except (FloatingPointError, np.linalg.LinAlgError):
-            self._note(
-                failure="The energy or the field became NaN or infinite. Check that the target is "
-                "proper, and the model defined wherever a particle or a mean can go."
-            )
+            self._note(failure=f"{_NOT_FINITE} {_RUNAWAY}" if self.interaction else _NOT_FINITE)
         self._note(steps=round(self.steps), witnesses=self.witnesses, history=dict(self.history))
         return self.report
 
@@ -84,6 +90,7 @@ class Chain:
             walkers = self._advance(ensemble.size, 2)
             ensemble.cloud = walkers.position
         interaction.weaken(walkers)
+        least, since = np.inf, self.steps
         while True:
             self._note(
                 failure=f"The warm-up reached {interaction.strength:.2g} of the interaction's "
@@ -93,11 +100,16 @@ class Chain:
             if witnesses := interaction.summon(walkers, 2 * count):
                 step = interaction.propose(witnesses, self.tolerance)
                 signal = np.sqrt(max(step.size**2 - step.noise**2, 0))
-                share = interaction.apply(step, gain := 0.35 / max(step.noise, 0.35))
+                share = interaction.apply(step, step.steady_gain)
                 self._record(step, share)
-                if signal < max(TRUST_RADIUS, step.noise) and share > gain / 2:
+                if signal < 0.9 * least or share * step.size > 2 * TRUST_RADIUS:
+                    least, since = signal, self.steps
+                elif self.steps > since + self.max_steps / 25:
+                    raise _Stop(self._exhausted(_RUNAWAY))
+                if signal < max(TRUST_RADIUS, step.noise) and share > step.steady_gain / 2:
                     if interaction.strength == 1:
                         return
+                    least = np.inf
                     interaction.strength = min(
                         1.0, interaction.strength * (3 if signal < 0.3 else 1.6)
                     )
@@ -157,7 +169,7 @@ class Chain:
         diverged = np.count_nonzero(walked.diverged)
         self._note(
             memory=mixing.memory,
-            divergence_rate=diverged / count,
+            divergence_rate=float(diverged / count),
             acceptance_rate=float(walked.accepted.mean()) / moves,
         )
         self.history["step"].append(self.steps)
@@ -238,15 +250,16 @@ class Chain:
             step.effect <= max(4 * slack * step.error, tolerance)
             and step.size <= max(2.5 * slack * step.noise, 0.1)
             and heard > 0
+            and not step.testimony.stray
         )
         heard = count + (heard if consistent else 0)
-        share = interaction.apply(step, count / heard)
+        share = interaction.apply(step, min(count / heard, step.steady_gain))
         self._record(step, share)
         self.witnesses += count
         # Noise spread over many directions bends the law only at second order.
         error = max(step.error, step.noise / 16, step.noise**2 * np.sqrt(count / heard) / 4)
         error *= np.sqrt(count / heard)
-        self._note(field_error=error, stability=step.stability)
+        self._note(field_error=float(error), stability=step.stability)
         needed = 1.15 * heard * (error / tolerance) ** 2 - heard
         doubt = None
         if step.stability < MARGINAL:
@@ -282,15 +295,15 @@ class Chain:
     def _call(self, starts: np.ndarray, moves: int) -> Walker:
         """Replay from ``starts``, and charge it to the budget."""
         if self.steps >= self.max_steps:
-            raise _Stop(
-                f"{self.report.failure} If it only needs more work, raise "
-                f"Adaptive(max_steps={self.max_steps})."
-            )
+            raise _Stop(self._exhausted(self.report.failure))
         self.steps += moves * max(1.0, len(starts) / max(2048, self.num_samples))
         walkers = self.ensemble.walk(starts, moves)
         if np.median(np.abs(walkers.position).max(1)) > 1e15:
             raise _Stop(_IMPROPER)
         return walkers
+
+    def _exhausted(self, failure: str | None) -> str:
+        return f"{failure} If it only needs more work, raise Adaptive(max_steps={self.max_steps})."
 
     def _record(self, proposal: Proposal, share: float) -> None:
         assert self.interaction is not None

@@ -25,7 +25,7 @@ class Ensemble:
         self, problem: Problem, rng: np.random.Generator, tick: Callable[[], None]
     ) -> None:
         self.problem, self.energy, self.rng, self.tick = problem, problem.energy, rng, tick
-        self.block = engine.block_size(problem.width)
+        self.block = problem.block()
         dimension = self.energy.dimension
         least = 512 if self.energy.layout.interacting else max(self.block, 128)
         self.size = self.whole_blocks(max(least, 3 * dimension if dimension <= DENSE_LIMIT else 0))
@@ -122,12 +122,16 @@ class Ensemble:
         length = np.pi / 2 * np.sqrt(variance)
         # Where jumps succeed they mix faster than long trajectories, so those can stay short.
         success = walkers.jumped.mean() / (moves * max(self.tuning.jumps, 1))
-        jumps = int(np.clip(1.5 / success, 1, 6)) if success > 0.08 else min(self.tuning.jumps, 1)
         most = min(self.reach if success > 0.08 else MAX_LEAPFROGS, 2 * self.tuning.leapfrogs)
         leapfrogs = int(np.clip(np.ceil(length / step_size - 0.25), 2, most))
+        # Even rare jumps are worth a share of the work, since only they cross barriers.
+        most = max(6 if success > 0.08 else 1, leapfrogs // 2)
+        jumps = (
+            int(np.clip(1.5 / success, 1, most)) if success > 2e-3 else min(self.tuning.jumps, 1)
+        )
         step_size = self.energy.dtype.type(min(1.1 * step_size, length / leapfrogs))
         self.tuning = Tuning(metric, None, step_size, np.int32(leapfrogs), np.int32(jumps))
-        points = [walkers.position[:: max(1, len(walkers.position) // 1024)], self.notable]
+        points = [walkers.position[:: max(1, len(walkers.position) // 4096)], self.notable]
         if len(self.anchors) and self.energy.dimension <= JUMP_LIMIT:
             points.append(self._sound_anchors())
         self._fit_mixture(np.vstack(points))
@@ -155,7 +159,12 @@ class Ensemble:
     def _sound_anchors(self) -> np.ndarray:
         """Points at the anchors, and where they come to rest in whatever wells lie there."""
         starts = self.rng.choice(self.anchors, 128)
-        tuning, self.tuning = self.tuning, self.tuning._replace(mixture=placeholder(self.energy.dimension, self.energy.dtype), jumps=np.int32(0))
+        tuning, self.tuning = (
+            self.tuning,
+            self.tuning._replace(
+                mixture=placeholder(self.energy.dimension, self.energy.dtype), jumps=np.int32(0)
+            ),
+        )
         rested = self.walk(starts, 8, DESCEND, np.full(len(starts), 0.2, starts.dtype)).position
         self.tuning = tuning
         return np.vstack([starts[:32], rested])
@@ -183,8 +192,11 @@ class Ensemble:
     def _fit_mixture(self, points: np.ndarray) -> None:
         if self.energy.dimension <= JUMP_LIMIT:
             most, scouting = component_counts(self.energy.dimension)
+            room = 12 + 2 * self.energy.dimension**2  # points for each component
             self.scouts = self.scouts or fit_components(points, self.tuning.metric, scouting)
-            current = fit_components(points, self.tuning.metric, min(most, len(points) // 20))
+            current = fit_components(
+                points, self.tuning.metric, int(np.clip(len(points) // room, 2, most))
+            )
             mixture = combine(current, self.scouts, self.energy.dtype)
             self.tuning = self.tuning._replace(mixture=mixture)
 

@@ -1,11 +1,12 @@
 """The default ``update``: a damped Newton step of the field, and what it reveals."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import checks
+from ..engine import new_stream
 from . import landmarks, testimony
 from .ensemble import Ensemble
 from .hmc import Walker
@@ -28,13 +29,18 @@ class Proposal(NamedTuple):
     tilt: np.ndarray  # at each witness in the pool
     shift: np.ndarray  # the translation of the law that explains most of the tilt
     bend: np.ndarray  # the rest of the tilt
-    leverage: np.ndarray  # each one's say in the stiff directions
+    leverage: np.ndarray | None  # each weighted one's say in the stiff directions
     size: float  # of the tilt
     noise: float  # the part of that size which the witnesses' noise explains
     effect: float  # the largest change that it makes to the mean of a probe
     error: float  # the largest standard error of such a change
     stability: float
     resolved: bool  # whether the rank and the landmarks sufficed
+
+    @property
+    def steady_gain(self) -> float:
+        """The largest share of the step whose noise leaves the law about where it was."""
+        return min(1.0, TRUST_RADIUS / 2 / max(self.noise, 1e-30))
 
 
 class Interaction:
@@ -48,10 +54,14 @@ class Interaction:
     def __init__(self, ensemble: Ensemble) -> None:
         self.ensemble = ensemble
         ensemble.energy = dataclasses.replace(ensemble.energy, assume_symmetric=True)
-        ensemble.field = landmarks.empty(ensemble.energy)
+        # A simulated score keeps one ξ for the whole chain, so that its moves stay exact.
+        ensemble.field = landmarks.empty(ensemble.energy)._replace(
+            batch_key=new_stream(ensemble.rng)
+        )
         self.counts = landmarks.first_counts(ensemble.energy.dimension)
         self.strength, self.rank, self.smooth = 1.0, 32, True
         self.weighted, self.collapses = ensemble.energy.dimension <= _WEIGHTED_LIMIT, 0
+        self.controlled = True  # whether control variates helped at the last step
         self.last: tuple[Proposal, float] | None = None
 
     @property
@@ -104,14 +114,17 @@ class Interaction:
         if not (np.isfinite(said.residuals).all() and np.isfinite(said.responses.sum())):
             raise FloatingPointError
         controls = None
-        if self.smooth and len(said.statistics) >= 3 * ensemble.energy.dimension:
+        promising = (
+            self.controlled or self.strength == 1 or (self.last and self.last[0].stability < 0.7)
+        )
+        if self.smooth and promising and len(said.statistics) >= 3 * ensemble.energy.dimension:
             controls = Controls(witnesses, ensemble.tuning.metric)
         newton = Newton(said, controls, min(self.rank, len(said.statistics) // 4), ensemble.rng)
         self.rank = newton.rank if newton.complete else min(2 * newton.rank, MAX_RANK)
         rough = said.remainder > self.counts.tolerance(tolerance)
         if rough and said.basis is not None and len(said.basis.averaged) == self.counts.averaged:
             self.counts = self.counts.grown()
-        steps, tilt, scatter = _quietest(newton, said, controls)
+        self.controlled, steps, tilt, scatter = _quietest(newton, said, controls)
         probes = witnesses.centred(
             checks.probes(witnesses.position[witnesses.pool], ensemble.cloud)[0]
         )
@@ -126,7 +139,7 @@ class Interaction:
             tilt=tilt,
             shift=ensemble.tuning.metric.velocity(shift),
             bend=bend,
-            leverage=newton.leverage(),
+            leverage=newton.leverage() if witnesses.weighted else None,
             size=witnesses.spread(tilt),
             noise=witnesses.spread(scatter),
             effect=float(np.abs(weighted @ tilt).max()),
@@ -159,7 +172,7 @@ class Interaction:
         logs = logs - share * tilt
         weights = np.exp(logs - logs.max())
         ensemble.field, ensemble.cloud = field, ensemble.resample(points, weights, len(points))
-        if witnesses.weighted:
+        if proposal.leverage is not None:
             ensemble.remember(points, proposal.leverage * np.exp(np.minimum(-share * tilt, 30)))
         self.last = (proposal, share)
         return share
@@ -202,8 +215,8 @@ class Interaction:
         return Testimony(ensemble, self.strength, witnesses, basis)
 
 
-def _quietest(newton: Newton, said: Testimony, controls: Controls | None) -> tuple[np.ndarray, ...]:
-    """Each group's own step, the tilt of their mean, and replicates of that tilt's error."""
+def _quietest(newton: Newton, said: Testimony, controls: Controls | None) -> tuple[Any, ...]:
+    """Whether controls helped; each group's step; their mean's tilt; replicates of its error."""
     options = [said.residuals]
     if controls is not None:
         options.append(said.residuals.copy())
@@ -215,4 +228,5 @@ def _quietest(newton: Newton, said: Testimony, controls: Controls | None) -> tup
         results.append((steps, tilt, (tilts - tilt[:, None]) / np.sqrt(GROUPS - 1)))
     # Controls that explain little only react to the cloud's lag, and set the field oscillating.
     plain, controlled = (said.witnesses.spread(results[i][2]) for i in (0, -1))
-    return results[-1 if controlled < 0.7 * plain else 0]
+    helped = controlled < 0.7 * plain
+    return helped, *results[helped]

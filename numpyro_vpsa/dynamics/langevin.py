@@ -74,7 +74,7 @@ class Langevin:
                 init,
                 Streams.new(rng),
                 witnesses=self.num_witnesses if energy.layout.interacting else 1,
-                block=engine.block_size(problem.width),
+                block=problem.block(),
                 tick=monitor.tick,
             )
             cloud, field, report = audit(problem, transition, init, rng, monitor)
@@ -142,7 +142,7 @@ def replay_draws(
     tick: Callable[[], None],
 ) -> Iterator[Replayed]:
     """Draws at the end of an Euler path, with their positions at the saved steps."""
-    steps, block = [*saved_steps, len(transition.times)], engine.block_size(problem.width, count)
+    steps, block = [*saved_steps, len(transition.times)], problem.block(count)
     transition = jax.device_put(transition)
     for rows in euler.replay(
         transition, init, Streams.new(rng), count, steps, block=block, tick=tick
@@ -156,7 +156,7 @@ def audit(
     problem: Problem, transition: Euler, init: Partial, rng: np.random.Generator, monitor: Monitor
 ) -> tuple[np.ndarray, Field, Report]:
     """Follow virtual particles along a finished path: their last cloud, its field, the checks."""
-    total, block = len(transition.times), engine.block_size(problem.width)
+    total, block = len(transition.times), problem.block()
     steps = [0, 3 * total // 4, total]
     blocks = euler.replay(
         transition, init, Streams.new(rng), AUDIT_SIZE, steps, block=block, tick=monitor.tick

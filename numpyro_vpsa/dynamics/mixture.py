@@ -47,15 +47,7 @@ class Mixture(NamedTuple):
 
 def component_counts(dimension: int) -> tuple[int, int]:
     """The most components for the ensemble, and those for the scouts."""
-    return (
-        (24, 6)
-        if dimension <= 2
-        else (12, 6)
-        if dimension <= 4
-        else (4, 4)
-        if dimension <= 16
-        else (2, 2)
-    )
+    return (24, 6) if dimension <= 8 else (8, 4) if dimension <= 24 else (2, 2)
 
 
 def placeholder(dimension: int, dtype: np.dtype) -> Mixture:
@@ -97,7 +89,7 @@ def combine(current: Components, scouts: Components, dtype: np.dtype) -> Mixture
 def fit_components(points: np.ndarray, metric: Metric, count: int) -> Components:
     """Fit by a few steps of EM, with covariances shrunk towards the metric."""
     size = points.shape[1]
-    points = points[:: max(1, len(points) // max(1024, 16 * size))]
+    points = points[:: max(1, len(points) // max(1024, 4 * count * size**2))]
     y = metric.whiten(points)
     # Far-apart seeds give every isolated cluster a component, however small it is.
     far = min(count, 16)

@@ -86,18 +86,24 @@ class Newton:
             self.basis = scipy.linalg.qr(root * span, mode="economic", check_finite=False)[0]
             weighted = root * self.basis
             self.loadings = weighted.T @ self.responses
-            self.pushes = pushed(weighted + (controls.sharpen(weighted) if controls else 0))
+            self.pushes = pushed(weighted)
             self.feedback = self.loadings @ self.pushes[self.columns]
-            values = np.linalg.eigvals(self.feedback)
+            values = np.linalg.eigvalsh(self.feedback + self.feedback.T) / 2
             tail = 0.0 if full <= rank else float(np.sort(np.abs(values))[3])
             if tail <= _WEAK_FEEDBACK or 8 * rank > count or rank >= MAX_RANK:
                 break
             rank *= 2
+        if values[0] < -_WEAK_FEEDBACK:
+            # With attraction 1 + λ can be small, so it has to be known more exactly.
+            if controls:
+                self.pushes += pushed(controls.sharpen(weighted))
+                self.feedback = self.loadings @ self.pushes[self.columns]
+            values = np.linalg.eigvals(self.feedback)
         self.rank = rank
         self.complete = tail <= _WEAK_FEEDBACK
         # Directions left out take a plain step, which has to be damped if they are stiff too.
         self.damping = 1.0 if self.complete else 1 + tail
-        self.stability = 1 + float(values.real.min())
+        self.stability = 1 + min(float(values.real.min()), 0.0)
 
     def tilt(self, step: np.ndarray) -> np.ndarray:
         """The change of ``e / τ`` at each witness, for each column of steps."""

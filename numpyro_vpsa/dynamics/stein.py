@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from .. import engine
 from ..arguments import require_count, require_number
 from ..checks import Report
 from ..energy import Array, Energy, Field
@@ -199,7 +198,7 @@ def _judge(problem: Problem, cloud: np.ndarray, report: Report) -> Report:
     """Compare the discrepancy of virtual particles with the floor that their number sets."""
     centre, root = _moments(cloud)
     width = np.sqrt(len(centre))
-    b = scores_in_blocks(problem.energy, cloud, engine.block_size(problem.width))
+    b = scores_in_blocks(problem.energy, cloud, problem.block())
     whitened = np.linalg.solve(root, (cloud - centre).T).T / width
     total, floor = stein_sums(
         whitened.astype(cloud.dtype), (b @ root * width).astype(cloud.dtype), "imq"

@@ -119,7 +119,10 @@ def peaks(ensemble: Ensemble, scouts: Walker) -> tuple[np.ndarray, np.ndarray]:
         merit = said["feature"] - scouts.energy[i * block : (i + 1) * block, None] / 30
         merit[~np.isfinite(merit)] = -np.inf
         places = np.where(merit.max(0) > best, i * block + merit.argmax(0), places)
-        heights, best = np.fmax(heights, np.fmax.reduce(said["feature"])), np.maximum(best, merit.max(0))
+        heights, best = (
+            np.fmax(heights, np.fmax.reduce(said["feature"])),
+            np.maximum(best, merit.max(0)),
+        )
     return heights, places
 
 

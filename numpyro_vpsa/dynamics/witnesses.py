@@ -61,10 +61,13 @@ class Witnesses:
                 total[groups] += shares.astype(rows.dtype) @ rows
             pool.append({n: rows[-start % self.stride :: self.stride] for n, rows in block.items()})
             start = stop
-        # A ratio estimate, linearised about the mean of all groups.
-        excess = self.weight.reshape(GROUPS, -1).mean(1, keepdims=True) - 1
-        return {n: total - excess * total.mean(0) for n, total in sums.items()}, engine.join(pool)
+        return {name: self._ratio(total) for name, total in sums.items()}, engine.join(pool)
 
     def by_group(self, rows: np.ndarray) -> np.ndarray:
         """Each group's estimate of the mean of one row per witness."""
-        return self.gather([{"rows": rows}])[0]["rows"]
+        shares = self.weight.reshape(GROUPS, 1, -1) * GROUPS / len(rows)
+        return self._ratio((shares @ rows.reshape(GROUPS, -1, rows.shape[1]))[:, 0])
+
+    def _ratio(self, sums: np.ndarray) -> np.ndarray:
+        """Divide weighted sums by their weights, to first order about the mean of all groups."""
+        return sums - (self.weight.reshape(GROUPS, -1).mean(1, keepdims=True) - 1) * sums.mean(0)

@@ -1,0 +1,81 @@
+"""Several CPU devices, and two processes over loopback. Each needs a fresh interpreter."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from helpers import KEY, assert_moments, draws, run, spring
+
+DRAW = """
+import numpy as np
+from helpers import KEY, draws, run, spring
+fit = run(spring, num_chains=3)
+results = {"draws": draws(fit), "replayed": fit.sample(KEY, 5000)["x"]}
+"""
+
+
+def launch(code):
+    return subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent)
+
+
+def finish(*processes):
+    try:
+        assert [process.wait(240) for process in processes] == [0] * len(processes)
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def assert_as_on_one_device(results):
+    fit = run(spring, num_chains=3)
+    np.testing.assert_allclose(results["draws"], draws(fit), atol=1e-5)
+    np.testing.assert_allclose(results["replayed"], fit.sample(KEY, 5000)["x"], atol=1e-5)
+
+
+def test_four_devices(tmp_path):
+    finish(
+        launch(f"""
+import jax, numpyro
+numpyro.set_host_device_count(4)
+{DRAW}
+from numpyro_vpsa import VPSA
+assert jax.device_count() == 4
+for bar in (False, True):
+    mcmc = numpyro.infer.MCMC(VPSA(spring), num_warmup=5, num_samples=1100, num_chains=4)
+    mcmc.progress_bar = bar
+    mcmc.run(KEY)
+    results[f"parallel {{bar}}"] = draws(mcmc)
+np.savez({str(tmp_path / "out.npz")!r}, **results)
+""")
+    )
+    results = np.load(tmp_path / "out.npz")
+    assert_as_on_one_device(results)
+    assert_moments(results["parallel False"], 0, 0.5**0.5)
+    assert len(np.unique(results["parallel False"])) > 4390
+    np.testing.assert_array_equal(results["parallel False"], results["parallel True"])
+
+
+def test_two_processes(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    finish(
+        *(
+            launch(f"""
+import jax
+jax.distributed.initialize(
+    "{address}", 2, {rank}, coordinator_bind_address="{address}",
+    cluster_detection_method="deactivate",
+)
+{DRAW}
+results["unseeded"] = draws(run(spring, key=None))
+np.savez({str(tmp_path / f"{rank}.npz")!r}, **results)
+""")
+            for rank in range(2)
+        )
+    )
+    first, second = (np.load(tmp_path / f"{rank}.npz") for rank in range(2))
+    assert_as_on_one_device(first)
+    assert_as_on_one_device(second)
+    np.testing.assert_array_equal(first["unseeded"], second["unseeded"])

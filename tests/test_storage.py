@@ -1,0 +1,119 @@
+"""Saved fits."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from helpers import KEY, Y, Z, assert_moments, draws, line, network, run, spring
+from numpyro.infer import init_to_uniform
+
+from numpyro_vpsa import Langevin, Stein, load, mean_field, pairwise_energy
+
+DATA = Path(__file__).with_name("data")
+
+
+def assert_same(first, second):
+    for get in (
+        lambda fit: fit.get_samples(),
+        lambda fit: fit.mean_fields,
+        lambda fit: fit.sample(KEY, 50),
+    ):
+        jax.tree.map(np.testing.assert_array_equal, get(first), get(second))
+    np.testing.assert_equal(*([vars(check) for check in fit.checks] for fit in (first, second)))
+    np.testing.assert_array_equal(*(jax.random.key_data(fit.rng_key) for fit in (first, second)))
+
+
+def test_round_trip(network_fit, tmp_path):
+    network_fit.save(tmp_path / "fit.npz")
+    assert [path.name for path in tmp_path.iterdir()] == ["fit.npz"]
+    loaded = load(str(tmp_path / "fit.npz"), network, y=jnp.asarray(Y), z=jnp.asarray(Z))
+    assert_same(network_fit, loaded)
+    np.testing.assert_array_equal(
+        loaded.predict(KEY, Z[:3])["y"], network_fit.predict(KEY, Z[:3])["y"]
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dynamics": Langevin(0.1, 30, save_at=[1.0]), "init_strategy": init_to_uniform(radius=9)},
+        {"dynamics": Stein()},
+    ],
+)
+def test_round_trip_of_other_dynamics(options, tmp_path):
+    fit = run(spring, num_chains=2, **options)
+    fit.save(tmp_path / "fit")
+    assert_same(fit, load(tmp_path / "fit", spring))
+
+
+def test_an_init_function_has_to_be_given_again(tmp_path):
+    def init(key):
+        return {"x": 5 + jax.random.normal(key)}
+
+    fit = run(spring, dynamics=Langevin(0.1, 5, init=init))
+    fit.save(tmp_path / "fit.npz")
+    loaded = load(tmp_path / "fit.npz", spring)
+    with pytest.raises(ValueError, match="starting_from"):
+        loaded.sample(KEY, 5)
+    assert_same(fit, loaded.starting_from(init))
+
+
+def test_another_model_or_other_data_are_refused(line_fit, tmp_path):
+    line_fit.save(path := tmp_path / "fit.npz")
+    nudged = Y + 1e-4 * (np.arange(len(Y)) == 3)
+    cases = {
+        "different model": (network, Z, Y),
+        "different data": (line, Z, nudged),
+        "different data: site 'y'": (line, Z, Y[::-1]),
+        "different model or different data: site '[xy]'": (numpyro.handlers.scale(line, 2.0), Z, Y),
+    }
+    for message, call in cases.items():
+        with pytest.raises(ValueError, match=message):
+            load(path, *call)
+
+
+def test_damaged_and_newer_files_are_refused(line_fit, tmp_path):
+    line_fit.save(path := tmp_path / "fit.npz")
+    whole, arrays = path.read_bytes(), dict(np.load(path))
+    for content in (whole[: len(whole) // 2], b"", b"text", whole[:5000] + b"oops" + whole[5004:]):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="truncated"):
+            load(path, line, Z, Y)
+    np.savez(path, **arrays | {"header": json.dumps({"format": 2})})
+    with pytest.raises(ValueError, match="format 2, newer"):
+        load(path, line, Z, Y)
+
+
+def test_a_failed_save_keeps_the_old_file(line_fit, tmp_path, monkeypatch):
+    (path := tmp_path / "fit.npz").write_bytes(b"old")
+
+    def full_disk(file, **_):
+        file.write(b"half")
+        raise OSError("no space")
+
+    monkeypatch.setattr(np, "savez", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        line_fit.save(path)
+    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("fit.npz", b"old")]
+
+
+def archived(y):
+    """The model behind data/format_1_*.npz, whose law is Normal(y / 2, 1 / 2). Never change it."""
+    x = numpyro.sample("x", dist.Normal(0.0, 1.0))
+    pairwise_energy("spring", lambda a, b: (a - b) ** 2 / 2, x)
+    numpyro.sample("y", dist.Normal(mean_field("m", x), 1.0), obs=y)
+
+
+@pytest.mark.parametrize("dynamics", ["adaptive", "langevin", "stein"])
+def test_format_1_still_opens_and_replays(dynamics):
+    path = DATA / f"format_1_{dynamics}.npz"
+    fit, stored = load(path, archived, 2.0), np.load(path)["samples/x"]
+    np.testing.assert_array_equal(draws(fit), stored.ravel())
+    assert_moments(fit.sample(KEY, 400)["x"], 1, 0.5**0.5)
+    with jax.enable_x64(True):
+        assert_moments(load(path, archived, 2.0).sample(KEY, 400)["x"], 1, 0.5**0.5)
