@@ -49,15 +49,25 @@ def path_tolerance(num_samples: int) -> float:
 
 
 def probes(*batches: np.ndarray) -> list[np.ndarray]:
-    """Bounded test functions, two for each column: its robust z-score, and the square of that.
+    """Test functions, two for each column: its robust z-score, and the square of that.
 
-    The last batch sets the scale. Clipping keeps heavy tails from dominating.
+    The last batch sets the scale. Far out the score grows as a logarithm, so a heavy tail or a
+    small distant mode counts for much but a single particle does not dominate.
     """
+    scores = [3 * np.arcsinh(z / 3) for z in _robust_scores(*batches)]
+    return [np.hstack([z, z**2]) for z in scores]
+
+
+def heavy_tailed(points: np.ndarray) -> bool:
+    """Whether some coordinate's tails are at least as heavy as a Student t(2)'s."""
+    return bool(np.mean(np.abs(_robust_scores(points)[0]) > 6, 0).max() > 0.015)
+
+
+def _robust_scores(*batches: np.ndarray) -> list[np.ndarray]:
     sample = batches[-1][:: max(1, len(batches[-1]) // 512)]
     low, middle, high = np.sort(sample, 0)[(len(sample) * np.array([0.16, 0.5, 0.84])).astype(int)]
     scale = np.where(high > low, (high - low) / 2, 1)
-    scores = [np.clip((batch - middle) / scale, -4, 4) for batch in batches]
-    return [np.hstack([z, z**2]) for z in scores]
+    return [(batch - middle) / scale for batch in batches]
 
 
 def standardised(columns: np.ndarray) -> np.ndarray:
@@ -100,8 +110,9 @@ def beyond_precision(positions: np.ndarray, gradients: np.ndarray, layout: Layou
     grain = span * steepness * np.finfo(x.dtype).eps
     if grain.max() < 0.4:
         return None
+    name = layout.latents.owner(int(grain.argmax()))
     return (
-        f"Site {layout.latents.owner(int(grain.argmax()))!r} spans more than {x.dtype} can resolve. "
+        f"Site {name!r} spans more than {x.dtype} can resolve. "
         "The target may be improper: give every latent a proper prior. If it is proper, centre "
         "and rescale the data, or call numpyro.enable_x64()."
     )

@@ -161,7 +161,7 @@ def _reference(
             }
         except (KeyError, ValueError) as error:
             raise ValueError(
-                f"reference[{name!r}] needs draws, or a 'mean' and an 'sd', of shape {shapes[name]}."
+                f"reference[{name!r}] needs draws, or 'mean' and 'sd', of shape {shapes[name]}."
             ) from error
     if reference and not sites:
         raise ValueError(f"reference names none of the model's latents, which are {list(shapes)}.")

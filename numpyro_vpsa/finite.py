@@ -77,7 +77,7 @@ class _FinitePopulation:
         if layout.pairs and self.size > 1:
             first = jax.tree.map(lambda rows: rows[0], (fixed, free))
             run = model.run_at(call, first[1], means, constrained=first[0])
-            total = sum(self._pair_sum(run, name, seen[name]) for name in layout.pairs)
+            total = sum(_pair_sum(run, name, seen[name], self.size) for name in layout.pairs)
             numpyro.factor("_pairs", -total / (2 * (self.size - 1) * self.temperature))
 
     def _sample_latents(
@@ -95,12 +95,14 @@ class _FinitePopulation:
                 )
         return fixed, free
 
-    def _pair_sum(self, run: model.Run, name: str, values: Any) -> jax.Array:
-        """The sum over i ≠ j. The diagonal is never evaluated, as W may be singular there."""
-        others = (np.arange(self.size)[:, None] + np.arange(1, self.size)) % self.size
 
-        def energy(a: Any, b: Any) -> jax.Array:
-            return lowering.pair_energy(run, name, a, b)
+def _pair_sum(run: model.Run, name: str, values: Any, size: int) -> jax.Array:
+    """The sum over i ≠ j. A neighbour stands in on the diagonal, where W may be singular."""
 
-        partners = jax.tree.map(lambda rows: rows[others], values)
-        return jax.vmap(jax.vmap(energy, (None, 0)))(values, partners).sum()
+    def term(a: Any, neighbour: Any, b: Any, same: jax.Array) -> jax.Array:
+        b = jax.tree.map(lambda near, far: jnp.where(same, near, far), neighbour, b)
+        return jnp.where(same, 0.0, lowering.pair_energy(run, name, a, b))
+
+    neighbours = jax.tree.map(lambda rows: jnp.roll(rows, 1, 0), values)
+    rows = jax.vmap(jax.vmap(term, (None, None, 0, 0)), (0, 0, None, 0))
+    return rows(values, neighbours, values, jnp.eye(size, dtype=bool)).sum()

@@ -88,7 +88,7 @@ class Fit:
             _stack(
                 [
                     self.problem.samples(at, field)
-                    for at, field in zip(rows.swapaxes(0, 1), path.saved_fields, strict=True)
+                    for at, field in zip(rows.swapaxes(0, 1), path.saved_fields, strict=True)  # type: ignore[attr-defined]
                 ]
             )  # type: ignore[attr-defined]
             for rows, path in zip(self.statistics["snapshots"], self.paths, strict=True)
@@ -99,7 +99,7 @@ class Fit:
         )
 
     def summary(self, prob: float = 0.9, exclude_deterministic: bool = False) -> dict[str, Arrays]:
-        """NumPyro's summary of each site, plus ``mcse``: the mean's error, with the paths' share."""
+        """NumPyro's summary of each site, plus ``mcse``: the mean's error, paths included."""
         latents = self.problem.energy.layout.latents.names
         samples = {
             n: v for n, v in self.samples.items() if n in latents or not exclude_deterministic
@@ -180,7 +180,8 @@ class Fit:
             else "posterior of an ordinary model"
         )
         status = ", NOT CONVERGED" if self.failure else ""
-        return f"Fit({kind}: {chains} chains of {draws} draws, {self.settings['dynamics']} dynamics{status})"
+        dynamics = self.settings["dynamics"]
+        return f"Fit({kind}: {chains} chains of {draws} draws, {dynamics} dynamics{status})"
 
 
 def load(

@@ -41,19 +41,19 @@ class Buffer(NamedTuple):
 
 
 class VPSAState(NamedTuple):
-    """The state of a chain under ``MCMC``. The first seven fields suit ``extra_fields``."""
+    """The state of a chain under ``MCMC``. The last four fields suit ``extra_fields``."""
 
     i: Any
-    z: Any
-    accept_prob: Any
-    diverging: Any
-    potential_energy: Any
-    mean_fields: Any
     rng_key: Any
     warmup_left: Any
     position: Any  # of the next draw in the chain
     origin: Any  # the key words that set the chain's paths
     buffer: Buffer
+    z: Any = None
+    accept_prob: Any = None
+    diverging: Any = None
+    potential_energy: Any = None
+    mean_fields: Any = None
 
 
 class _Supply:
@@ -140,7 +140,7 @@ class Kernel(MCMCKernel):
         count = np.zeros(words.shape[:-1], np.int32)
         checksum = np.full(count.shape, np.nan, rows.dtype)
         buffer = Buffer(rows, means, words, checksum)
-        state = VPSAState(count, *[None] * 5, rng_key, count + num_warmup, count, words, buffer)  # type: ignore[arg-type]
+        state = VPSAState(count, rng_key, count + num_warmup, count, words, buffer)
         return jax.device_put(self._showing(state, rows[..., 0, :]))
 
     def sample(
@@ -328,7 +328,8 @@ def _own_devices() -> list[Any]:
     A callback holds one of the main runtime's threads, so work that it sent there could
     wait for ever.
     """
-    return make_cpu_client(asynchronous=False, num_devices=1).devices()
+    client: Any = make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()
 
 
 def _checksum(arguments: Any) -> Any:

@@ -7,7 +7,8 @@ the means it sees, the same for a second particle, and the key of a minibatch. I
 - ``feature/<site>``: the value ``φ(x, m)`` given to a ``mean_field``.
 - ``pair/<site>``: ``W(x, y)``.
 - ``value/<site>``: constrained latents and deterministic sites.
-- ``observed/<site>`` and ``likelihood/<site>``: data, and their pointwise log density.
+- ``observed/<site>``, ``likelihood/<site>`` and ``supported/<site>``: data, their pointwise
+  log density, and whether they lie in the support.
 """
 
 from collections.abc import Callable
@@ -67,6 +68,7 @@ def lower(call: Call, layout: Layout) -> Program:
         for name, site in run.sites.items():
             if model.is_observation(site):
                 outputs[f"observed/{name}"] = jnp.asarray(site["value"])
+                outputs[f"supported/{name}"] = model.in_support(site)
         outputs |= {f"feature/{name}": message["value"] for name, message in run.fields.items()}
         if layout.pairs:
             other = run_at(layout.latents.unpack(y), layout.means.unpack(m_y))

@@ -112,6 +112,13 @@ def is_predicted(site: Site) -> bool:
     )
 
 
+def in_support(site: Site) -> jax.Array:
+    """Whether all of a site's values lie in its support, where that is known."""
+    support = site["fn"].support
+    known = support is not None and not constraints.is_dependent(support)
+    return jnp.all(support(site["value"])) if known else jnp.bool_(True)
+
+
 def is_subsampled(site: Site) -> bool:
     """Whether a site is a plate that draws a minibatch."""
     return site["type"] == "plate" and site["args"][1] not in (None, site["args"][0])
@@ -270,13 +277,6 @@ def unconstrain(call: Call, values: Values, shapes: Values, source: str) -> dict
     return point
 
 
-def violated_support(call: Call, name: str) -> str | None:
-    """The support of an observed site, if its data lie outside it."""
-    site = run_from(call, None, jax.random.PRNGKey(0)).sites[name]
-    support = site["fn"].support
-    return None if jnp.all(support(site["value"])) else str(support)
-
-
 def refuse_misuse(run: Run) -> None:
     """Raise for a model whose answer would be quietly wrong."""
     latents = {name: site for name, site in run.sites.items() if is_latent(site)}
@@ -315,9 +315,10 @@ def refuse_misuse(run: Run) -> None:
 
 def _placed(model: Callable[..., Any], unconstrained: Values, constrained: Values) -> Any:
     def place(site: Site) -> Any:
-        name = site["name"] if site["type"] == "sample" else None
-        if name not in unconstrained:
-            return constrained.get(name) if name else None
+        if site["type"] != "sample":
+            return None
+        if (name := site["name"]) not in unconstrained:
+            return constrained.get(name)
         point, step = unconstrained[name], site["infer"].get("_scan_current_index")
         transform = bijection(site)
         if step is not None and point.ndim > len(transform.inverse_shape(site["fn"].shape())):

@@ -45,12 +45,12 @@ def side_by_side(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def everywhere(task: Callable[[int], T], count: int, devices: Sequence[Any]) -> list[T]:
-    """Share ``count`` tasks among the processes of ``jax.distributed``. Each gets every result."""
+def everywhere(task: Callable[[int], T], numbers: range, devices: Sequence[Any]) -> list[T]:
+    """Share tasks among the processes of ``jax.distributed``. Each gets every result."""
     processes = jax.process_count()
-    mine = side_by_side(task, range(jax.process_index(), count, processes), devices)
+    mine = side_by_side(task, numbers[jax.process_index() :: processes], devices)
     shares = [mine] if processes == 1 else _exchange(mine)
-    return [shares[number % processes][number // processes] for number in range(count)]
+    return [shares[i % processes][i // processes] for i in range(len(numbers))]
 
 
 def in_waves(task: Callable[[int], T], count: int) -> Iterator[T]:
@@ -58,9 +58,7 @@ def in_waves(task: Callable[[int], T], count: int) -> Iterator[T]:
     wave = 2 * max(jax.device_count(), jax.process_count() * (psutil.cpu_count() or 1))
     devices = jax.local_devices()
     for first in range(0, count, wave):
-        yield from everywhere(
-            lambda i, first=first: task(first + i), min(wave, count - first), devices
-        )  # type: ignore[misc]
+        yield from everywhere(task, range(first, min(first + wave, count)), devices)
 
 
 def chain_devices() -> Sequence[Any]:
@@ -68,7 +66,7 @@ def chain_devices() -> Sequence[Any]:
     return jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
 
 
-def from_first_process(values: np.ndarray) -> np.ndarray:
+def from_first_process(values: Any) -> Any:
     """The first process's copy of an array."""
     return values if jax.process_count() == 1 else _exchange(values)[0]
 

@@ -120,7 +120,8 @@ def predict(
 def log_predictive_density(fit: "Fit", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arrays:
     """The log of each observation's likelihood, averaged over all draws."""
     _require_pointwise(fit)
-    forward, totals, count = _Forward(fit, args, kwargs, scoring=True), {}, 0
+    forward, count = _Forward(fit, args, kwargs, scoring=True), 0
+    totals: Arrays = {}
     if not forward.program.outputs("likelihood/"):
         raise ValueError("The model observes nothing at these arguments. Pass the held-out data.")
     for positions, means in forward.chains():
@@ -206,7 +207,7 @@ def _weighted(values: np.ndarray, weights: np.ndarray, prob: float) -> Arrays:
         bounds.append(
             [column[order[(cumulative >= (1 + side * prob) / 2).argmax(0)]] for side in (-1, 1)]
         )
-    lower, upper = np.moveaxis(bounds, 0, -1)
+    lower, upper = np.moveaxis(np.array(bounds), 0, -1)
     sd = np.sqrt(np.maximum(weights.T @ centred**2 - shift**2, 0))
     return {"mean": values.mean(0) + shift, "sd": sd, "lower": lower, "upper": upper}
 

@@ -119,7 +119,8 @@ class _Observations(Messenger):
     def process_message(self, msg: Site) -> None:
         if msg["type"] in ("mean_field", "pairwise_energy"):
             raise ValueError(
-                f"predictively_oriented takes an ordinary model, but this has {msg['type']} {msg['name']!r}."
+                f"predictively_oriented takes an ordinary model, "
+                f"but this has {msg['type']} {msg['name']!r}."
             )
         if is_observation(msg):
             self.observed[msg["name"]] = dict(msg)
@@ -168,12 +169,13 @@ class PredictiveModel:
         data_plates = {plate for site in seen.observed.values() for plate in plates_of(site)}
         if self.unit is not None and self.unit not in data_plates:
             raise ValueError(
-                f"unit={self.unit!r} is not a plate of the data, which are in {sorted(data_plates)}."
+                f"unit={self.unit!r} is not among the data plates, {sorted(data_plates)}."
             )
         for name, site in seen.latents.items():
             for plate in plates_of(site).keys() & ({self.unit} if self.unit else data_plates):
                 raise ValueError(
-                    f"Latent {name!r} is inside the data plate {plate!r}. Under predictively_oriented "
+                    f"Latent {name!r} is inside the data plate {plate!r}. "
+                    "Under predictively_oriented "
                     "each observation already has a particle of its own, so move the latent out of "
                     "the plate. For missing data, use handlers.mask in place of obs_mask."
                 )

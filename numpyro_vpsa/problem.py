@@ -136,8 +136,9 @@ class Problem:
 
     def block(self, count: int = 0) -> int:
         """Particles per compiled call, when there are ``count`` to move."""
-        # Witnesses come in larger batches than an ordinary model's particles do.
-        return engine.block_size(self.width, count, 512 if self.energy.layout.interacting else 256)
+        # The block sets the size of the ensemble, which is larger for witnesses and where cheap.
+        larger = self.energy.layout.interacting or self.width <= 16
+        return engine.block_size(self.width, count, 512 if larger else 256)
 
     def starting_points(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Points from the init strategy, or by default dispersed widely enough to find modes."""
@@ -148,7 +149,7 @@ class Problem:
         centre, spread = map(np.asarray, _locations(self.start, keys.astype(np.uint32)))
         noise = rng.uniform(-2, 2, (count, self.energy.dimension))
         reach = np.ones((count, 1))
-        reach[3::4] = np.exp(rng.uniform(0, np.log(30), reach[3::4].shape))
+        reach[1::2] = np.exp(rng.uniform(0, np.log(30), reach[1::2].shape))
         points = centre + spread * reach * noise
         if spread.any():
             points[::4] = noise[::4]  # NumPyro's default, which suits vague priors
@@ -198,12 +199,13 @@ class Problem:
                         f"Model argument {name} holds NaN or infinite values, and the result is "
                         f"not finite {where}. Remove or impute them."
                     )
-            for name in suspects:
-                if support := model.violated_support(self.call, name):
-                    return ValueError(
-                        f"The data observed at site {name!r} lie outside its support, {support}. "
-                        "Correct them, or choose a distribution that allows them."
-                    )
+        supported = self.values("supported/", points, field)
+        for name in suspects:
+            if not supported[name].any():
+                return ValueError(
+                    f"The data observed at site {name!r} lie outside its support. Correct them, "
+                    "or choose a distribution that allows them."
+                )
         return ValueError(
             f"No finite starting point: all {len(points)} tried gave NaN or infinity {where}. "
             "Look there for NaN data or invalid parameters, or pass "

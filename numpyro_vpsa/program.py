@@ -102,7 +102,8 @@ def stage(function: Callable[..., dict[str, Any]], *args: Any) -> Program:
     variables, scalars = [], []
 
     def hoist(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or atom.aval.dtype != dtype or atom.aval.shape:
+        aval = atom.aval
+        if not isinstance(atom, core.Literal) or aval.dtype != dtype or aval.shape:
             return atom
         if float(atom.val) in _KEPT_LITERALS:
             return atom
@@ -120,7 +121,7 @@ def stage(function: Callable[..., dict[str, Any]], *args: Any) -> Program:
     code = _Code(digest.hexdigest(), tuple(sorted(shapes)), jaxpr)
     # NumPy inputs are copied, since the caller may go on to change them.
     arrays = [a if isinstance(a, jax.Array) else np.array(a) for a in closed.consts]
-    return Program(*jax.device_put((arrays, np.array(scalars, dtype))), code)
+    return Program(jax.device_put(arrays), jax.device_put(np.array(scalars, dtype)), code)
 
 
 def ignoring_stop_gradient(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:

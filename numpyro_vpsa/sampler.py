@@ -35,7 +35,8 @@ def run_chains(
             )
 
         return map(
-            list, zip(*parallel.everywhere(make, chains, parallel.chain_devices()), strict=True)
+            list,
+            zip(*parallel.everywhere(make, range(chains), parallel.chain_devices()), strict=True),
         )
 
     paths, reports = make_paths(problem, 0)
@@ -49,7 +50,7 @@ def run_chains(
     def draws(chain: int) -> Replayed:
         return draw(problem, paths[chain], generator(words, DRAWS, chain), count, monitor)
 
-    return paths, reports, parallel.everywhere(draws, chains, parallel.chain_devices())
+    return paths, reports, parallel.everywhere(draws, range(chains), parallel.chain_devices())
 
 
 def draw(

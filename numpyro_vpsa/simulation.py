@@ -99,10 +99,7 @@ def simulate(
         return jax.tree.unflatten(structure, list(packing.unpack(x).values()))
 
     def pack(tree: Tree, source: str) -> jax.Array:
-        shapes = jax.tree.map(jnp.shape, tree)
-        if jax.tree.structure(tree) != structure or shapes != jax.tree.map(
-            lambda s: s.shape, example
-        ):
+        if (shapes := jax.tree.map(jnp.shape, tree)) != jax.tree.map(lambda s: s.shape, example):
             raise ValueError(
                 f"{source} must return a pytree shaped like a particle, but gave {shapes}."
             )

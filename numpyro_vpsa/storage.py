@@ -107,7 +107,7 @@ def read(path: str | os.PathLike[str], call: Call) -> dict[str, Any]:
         "positions": positions,
         "samples": group("samples"),
         "statistics": group("statistics"),
-        "rng_key": jax.random.wrap_key_data(arrays["rng_key"]),
+        "rng_key": jax.random.wrap_key_data(jax.device_put(arrays["rng_key"])),
         "settings": header["settings"],
         "failure": header["failure"],
     }

@@ -73,6 +73,7 @@ def label(name: str, index: tuple[int, ...]) -> str:
 def _cell(value: object) -> str:
     if not isinstance(value, float | np.floating):
         return str(value)
-    return (
-        "-" if np.isnan(value) else f"{value:.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:#.4g}"
-    )
+    number = float(value)
+    if np.isnan(number):
+        return "-"
+    return f"{number:.0f}" if 1e3 <= abs(number) < 1e7 else f"{number:#.4g}"

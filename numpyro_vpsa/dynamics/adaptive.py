@@ -79,6 +79,7 @@ class AdaptivePath(NamedTuple):
         """Yield ``count`` draws, a block at a time."""
         energy = dataclasses.replace(problem.energy, assume_symmetric=bool(self.symmetric))
         transition, moves = Hamiltonian(energy, self.field, self.tuning), int(self.moves)
+        transition = transition._replace(nudge_at=np.int32(transition.steps(moves)))
         stream = engine.new_stream(rng)
         starts = rng.integers(len(self.cloud), size=count, dtype=np.int32)
         blocks = engine.replay(

@@ -6,6 +6,7 @@ testify once. They update the field and become the next cloud.
 
 import dataclasses
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from .. import checks
 from ..checks import Mixing, Report
 from ..problem import Problem
 from ..progress import Monitor
+from . import failures
 from .ensemble import MAX_LEAPFROGS, Ensemble
 from .hmc import Walker
 from .interaction import TRUST_RADIUS, Interaction, Proposal
@@ -22,19 +24,6 @@ from .witnesses import Witnesses
 
 _MOST_MOVES, _LEAST_REJECTION = 256, 3e-3
 _MOST_FLOATS = 2**23  # in the positions of one round
-_IMPROPER = (
-    "The particles ran off to infinity, so the target looks improper: some direction has no "
-    "prior or data to confine it. Give every latent a proper prior."
-)
-_NOT_FINITE = (
-    "The energy became NaN or infinite. Check that the target is proper, and that the model is "
-    "defined wherever a particle or a mean can go."
-)
-_RUNAWAY = (
-    "The field does not settle, so the free energy may have no minimum. Attraction may outweigh "
-    "the prior; or, under a log score, a scale that can approach zero lets the population "
-    "collapse onto single observations: fix that scale, or bound it away from zero."
-)
 
 
 class _Stop(Exception):
@@ -50,9 +39,9 @@ class Chain:
         self.monitor, self.max_steps = monitor, max_steps
         self.ensemble = Ensemble(problem, rng, monitor.tick)
         self.interaction = Interaction(self.ensemble) if problem.energy.layout.interacting else None
-        self.moves, self.warm = 2, False
+        self.moves, self.warm, self.tails_filled = 1, False, False
         self.history: dict[str, list[float]] = defaultdict(list)
-        self.report = Report(failure="The warm-up did not finish.")
+        self.report = Report(failure=failures.UNVERIFIED)
 
     def run(self, num_samples: int) -> Report:
         """Work until the path is good for ``num_samples`` draws, or the budget is spent.
@@ -69,14 +58,16 @@ class Chain:
         except _Stop as stop:
             self._note(failure=str(stop))
         except (FloatingPointError, np.linalg.LinAlgError):
-            self._note(failure=f"{_NOT_FINITE} {_RUNAWAY}" if self.interaction else _NOT_FINITE)
+            self._note(
+                failure=failures.NOT_FINITE + f" {failures.RUNAWAY}" * bool(self.interaction)
+            )
         self._note(steps=round(self.steps), witnesses=self.witnesses, history=dict(self.history))
         return self.report
 
     def _warm_up(self) -> None:
         self.monitor.phase("finding the modes")
         if self.interaction:
-            self.interaction.reset_means(self.ensemble.cloud[1::4])
+            self.interaction.reset_means(self.ensemble.cloud[2::4])
         self.ensemble.descend()
         if self.interaction:
             self.monitor.phase("raising the interaction")
@@ -92,10 +83,7 @@ class Chain:
         interaction.weaken(walkers)
         least, since = np.inf, self.steps
         while True:
-            self._note(
-                failure=f"The warm-up reached {interaction.strength:.2g} of the interaction's "
-                "strength and had not settled. The answer may lie very far from the prior."
-            )
+            self._note(failure=failures.WARM_UP.format(strength=interaction.strength))
             count = ensemble.whole_blocks(interaction.least_witnesses)
             if witnesses := interaction.summon(walkers, 2 * count):
                 step = interaction.propose(witnesses, self.tolerance)
@@ -105,7 +93,7 @@ class Chain:
                 if signal < 0.9 * least or share * step.size > 2 * TRUST_RADIUS:
                     least, since = signal, self.steps
                 elif self.steps > since + self.max_steps / 25:
-                    raise _Stop(self._exhausted(_RUNAWAY))
+                    raise _Stop(self._exhausted(failures.RUNAWAY))
                 if signal < max(TRUST_RADIUS, step.noise) and share > step.steady_gain / 2:
                     if interaction.strength == 1:
                         return
@@ -140,7 +128,7 @@ class Chain:
             if passes < 2:
                 # Also after a first pass: a mode that a lone particle has found must get its share.
                 ensemble.retune(walkers, moves)
-            wanted = ensemble.size if failure else cloud_size
+            wanted: float = ensemble.size if failure else cloud_size
             if interaction is None:
                 ensemble.cloud = walkers.position
             elif witnesses := interaction.summon(walkers, count):
@@ -151,13 +139,24 @@ class Chain:
                 passes, heard, failure = (
                     0,
                     0,
-                    "The field has wells that its witnesses keep missing.",
+                    failures.MISSED_WELLS,
                 )
             if not failure and passes >= 2 and len(ensemble.cloud) >= cloud_size:
-                return self._note(failure=None)
-            self._note(failure=failure or self.report.failure or "The path is not yet verified.")
+                if not self._fill_tails():
+                    return self._note(failure=None)
+                passes = 0
+            self._note(failure=failure or self.report.failure or failures.UNVERIFIED)
             growth = 8 if interaction else 4
-            count = min(wanted, growth * count, largest, max(2**16, cloud_size))
+            count = int(min(wanted, growth * count, largest, max(2**16, cloud_size)))
+
+    def _fill_tails(self) -> bool:
+        """Once, give heavy tails long trajectories. They fill too slowly to show as drift."""
+        if self.tails_filled or self.interaction or not checks.heavy_tailed(self.ensemble.cloud):
+            return False
+        self.tails_filled, self.ensemble.reach = True, MAX_LEAPFROGS
+        for _ in range(8):
+            self.ensemble.cloud = self._advance(self.ensemble.size, 4).position
+        return True
 
     def _test_mixing(self, count: int) -> tuple[Walker, str | None]:
         """Replay the path and judge it."""
@@ -166,7 +165,7 @@ class Chain:
         walked = self._call(starts, moves)
         witnesses, lost = ensemble.drop_stragglers(walked)
         mixing = self._compare(starts, walked)
-        diverged = np.count_nonzero(walked.diverged)
+        diverged = int(np.count_nonzero(walked.diverged))
         self._note(
             memory=mixing.memory,
             divergence_rate=float(diverged / count),
@@ -177,16 +176,13 @@ class Chain:
         layout, columns = ensemble.energy.layout, starts.shape[1] + 2
         failure = None
         if not mixing.forgotten:
-            failure = (
-                f"Particles remember their start in {checks.describe(mixing.slowest, columns, layout)} "
-                f"(correlation {mixing.memory:.2f} after {moves} moves), as with separated modes or a "
-                "funnel. Reparameterise the model, or identify it by an ordering constraint."
+            failure = failures.MEMORY.format(
+                where=checks.describe(mixing.slowest, columns, layout),
+                memory=mixing.memory,
+                moves=moves,
             )
         if mixing.drifting is not None:
-            failure = (
-                f"The law is still drifting in {checks.describe(mixing.drifting, columns, layout)}. "
-                "Check that the target is proper, or start nearer to it with init_strategy."
-            )
+            failure = failures.DRIFT.format(where=checks.describe(mixing.drifting, columns, layout))
         elif not mixing.forgotten and not lost:
             decay = np.log(0.8 * checks.MEMORY_LIMIT) / np.log(min(mixing.memory, 0.99))
             if moves >= 4 and ensemble.tuning.leapfrogs == ensemble.reach < MAX_LEAPFROGS:
@@ -195,11 +191,7 @@ class Chain:
                 self.moves = int(min(np.ceil(moves * min(decay, 2.0)), _MOST_MOVES))
         # The share that diverges within a mixing time is about the mass that is out of reach.
         if lost or diverged > 1.5e-3 * count:
-            failure = (
-                f"{max(diverged, lost) / count:.1%} of particles diverged, so part of the "
-                "target, such as the neck of a funnel, is out of reach. Reparameterise the model "
-                "(LocScaleReparam for a hierarchy), soften any singular energy, and look for NaN."
-            )
+            failure = failures.DIVERGENCE.format(share=max(diverged, lost) / count)
             if mixing.drifting is None and not lost and diverged > 1:
                 ensemble.rejection_target = max(ensemble.rejection_target / 2, _LEAST_REJECTION)
                 ensemble.reach = min(2 * ensemble.reach, MAX_LEAPFROGS)
@@ -260,36 +252,19 @@ class Chain:
         error = max(step.error, step.noise / 16, step.noise**2 * np.sqrt(count / heard) / 4)
         error *= np.sqrt(count / heard)
         self._note(field_error=float(error), stability=step.stability)
-        needed = 1.15 * heard * (error / tolerance) ** 2 - heard
+        needed = float(1.15 * heard * (error / tolerance) ** 2 - heard)
         doubt = None
         if step.stability < MARGINAL:
-            doubt = (
-                f"The field is not stable (stability {step.stability:.2g}): the free energy is flat "
-                "or at a saddle, as at a phase transition or under a continuous symmetry. Change "
-                "the temperature, or break the symmetry in the model."
-            )
+            doubt = failures.UNSTABLE.format(stability=step.stability)
         elif not step.resolved:
             needed = max(needed, interaction.counts.averaged)
-            doubt = (
-                f"The field is too rough to represent (error {step.testimony.remainder:.2g} in log "
-                "density). Widen or weaken the interaction, or ask for fewer draws per chain."
-            )
+            doubt = failures.ROUGH.format(error=step.testimony.remainder)
         elif step.testimony.stray:
-            doubt = (
-                f"Part of mean_field {step.testimony.stray!r} rests on too few particles to be "
-                "estimated, as when an observation lies very far from the rest and from the prior. "
-                "Widen the prior, or give the likelihood heavier tails."
-            )
+            doubt = failures.STRAY.format(name=step.testimony.stray)
         elif not consistent or share < 0.999 * count / heard:
-            doubt = (
-                f"The field is not self-consistent: its last step moved a mean by {step.effect:.2g} "
-                "sd. The interaction may be too stiff, or have no equilibrium."
-            )
+            doubt = failures.INCONSISTENT.format(effect=step.effect)
         elif error > tolerance:
-            doubt = (
-                f"The witnesses leave an error of {error:.2g} sd, where {self.num_samples} draws per "
-                f"chain need {tolerance:.2g}. Ask for fewer draws per chain."
-            )
+            doubt = failures.NOISY.format(error=error, count=self.num_samples, tolerance=tolerance)
         return heard, max(needed, count / 2 if doubt else 0), doubt
 
     def _call(self, starts: np.ndarray, moves: int) -> Walker:
@@ -299,11 +274,11 @@ class Chain:
         self.steps += moves * max(1.0, len(starts) / max(2048, self.num_samples))
         walkers = self.ensemble.walk(starts, moves)
         if np.median(np.abs(walkers.position).max(1)) > 1e15:
-            raise _Stop(_IMPROPER)
+            raise _Stop(failures.IMPROPER)
         return walkers
 
     def _exhausted(self, failure: str | None) -> str:
-        return f"{failure} If it only needs more work, raise Adaptive(max_steps={self.max_steps})."
+        return failures.EXHAUSTED.format(failure=failure, max_steps=self.max_steps)
 
     def _record(self, proposal: Proposal, share: float) -> None:
         assert self.interaction is not None
@@ -312,5 +287,5 @@ class Chain:
         self.history["field change"].append(share * proposal.size)
         self.history["field noise"].append(share * proposal.noise)
 
-    def _note(self, **findings: object) -> None:
-        self.report = dataclasses.replace(self.report, **findings)  # type: ignore[arg-type]
+    def _note(self, **findings: Any) -> None:
+        self.report = dataclasses.replace(self.report, **findings)

@@ -15,7 +15,7 @@ from .mixture import JUMP_LIMIT, Components, combine, component_counts, fit_comp
 from .witnesses import Witnesses
 
 MAX_LEAPFROGS = 128
-_DESCENT_ROUNDS, _PATIENCE = 40, 6
+_DESCENT_ROUNDS, _PATIENCE = 60, 8
 
 
 class Ensemble:
@@ -38,7 +38,7 @@ class Ensemble:
         # No difference in width makes up for a mode that lies this much higher in energy.
         self.margin = 25 + 5 * dimension
         unit = fit_metric(*[np.zeros((2, dimension), self.energy.dtype)] * 2)
-        self.tuning = Tuning(unit, None, self.energy.dtype.type(0.5), np.int32(3), np.int32(0))
+        self.tuning = Tuning(unit, None, self.energy.dtype.type(0.75), np.int32(2), np.int32(0))
         if dimension <= JUMP_LIMIT:
             self.tuning = self.tuning._replace(mixture=placeholder(dimension, self.energy.dtype))
 
@@ -87,7 +87,7 @@ class Ensemble:
                 walkers = self._wait_for_laggards(walkers)
                 if energies[leaders] < energies[0] + self.margin:
                     break
-            elif round_ >= 10:
+            elif round_ >= 14:
                 # Progress is slow. By now every basin has had its chance, so help the laggards.
                 walkers = self._replace(walkers, walkers.energy > level + self.margin)
             best = level
@@ -170,7 +170,7 @@ class Ensemble:
         return np.vstack([starts[:32], rested])
 
     def _fall(self, walkers: Walker) -> Walker:
-        return self.walk(walkers.position, 3, DESCEND, np.minimum(walkers.pace, 0.5))
+        return self.walk(walkers.position, 2, DESCEND, np.minimum(walkers.pace, 0.5))
 
     def _wait_for_laggards(self, walkers: Walker) -> Walker:
         """Give up on particles far above the best, but not while they may be nearing a mode."""
@@ -186,7 +186,7 @@ class Ensemble:
                 whole[rows] = part
             after = walkers.energy[rows] - walkers.energy.min()
             # One that did not move at all is still looking for its pace.
-            rows = rows[(after > self.margin) & ((after < 0.7 * before) | (after == before))]
+            rows = rows[(after > self.margin) & ((after < 0.75 * before) | (after == before))]
         return self._replace(walkers, walkers.energy > walkers.energy.min() + self.margin)
 
     def _fit_mixture(self, points: np.ndarray) -> None:

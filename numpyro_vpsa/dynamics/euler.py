@@ -68,7 +68,7 @@ def steps_at(save_at: Sequence[float] | None, step_size: float, num_steps: int) 
     )
     if times.ndim > 1 or not valid.all():
         raise ValueError(
-            f"save_at takes a list of times that are multiples of step_size={step_size:g} from 0 to "
+            f"save_at takes times that are multiples of step_size={step_size:g} from 0 to "
             f"{step_size * num_steps:g}, but has {times[~valid].tolist() or times.tolist()}."
         )
     return steps.astype(int)

@@ -55,10 +55,12 @@ class Hamiltonian(NamedTuple):
     field: Field
     tuning: Tuning
     mode: Array = SAMPLE
+    # A tiny step that is all but sure to be accepted, so that no two draws can be equal.
+    nudge_at: Array = np.int32(-1)
 
     def steps(self, moves: int) -> int:
         """The number of engine steps in so many moves."""
-        return 1 + moves * (1 + int(self.tuning.jumps))
+        return 1 + moves * (1 + int(self.tuning.jumps)) + int(self.nudge_at > 0)
 
     def stops(self, moves: int, width: int) -> list[int]:
         """Step counts at which to pause, so that no compiled call lasts long."""
@@ -72,8 +74,9 @@ class Hamiltonian(NamedTuple):
         metric, mixture, step_size, leapfrogs, jumps = self.tuning
         normal, choice, threshold = gaussian(noise[2:]), noise[0], noise[1]
         start, log_q, flying = particle.position, jnp.zeros(2), step > 0
-        jumping = step % (1 + jumps) > 0
-        flying &= ~jumping
+        nudging = step == self.nudge_at
+        jumping = (step % (1 + jumps) > 0) & ~nudging
+        flying &= ~jumping & ~nudging
         if mixture is not None:
             start, log_q = jax.lax.cond(
                 jumping | (self.mode == PROPOSE),
@@ -81,10 +84,12 @@ class Hamiltonian(NamedTuple):
                 lambda: (particle.position, jnp.zeros(2)),
             )
         # A random step size breaks resonances, and lets a particle in a tight spot leave.
-        h = jnp.where(flying, step_size * particle.pace * (0.6 + 0.8 * choice), 0.0)
+        h = jnp.where(
+            flying, step_size * particle.pace * (0.6 + 0.8 * choice), nudging * step_size / 30
+        )
 
         def leapfrog(_: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            position, momentum, *_ = state
+            position, momentum = state[:2]
             position += h * metric.velocity(momentum)
             energy, gradient = self.energy.value_and_grad(position, self.field)
             energy, gradient = energy * coldness, gradient * coldness

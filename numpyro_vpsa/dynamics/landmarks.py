@@ -139,7 +139,7 @@ class Basis:
         return self.project(felt - strength * self.average)
 
     def remainder(self, groups: np.ndarray) -> float:
-        """How much of ``E W(x, Y)`` the landmarks miss, given estimates from groups of witnesses."""
+        """How much of ``E W(x, Y)`` the landmarks miss, from its estimate by each group."""
         missed = groups - self.average
         missed -= missed.mean(1, keepdims=True) + self.project(missed) @ self.functions.T
         signal = np.mean(missed.mean(0) ** 2) - 0.8 * missed.var(0, ddof=1).mean() / len(groups)

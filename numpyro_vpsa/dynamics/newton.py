@@ -51,7 +51,7 @@ class Controls:
         return -slopes, tilt - self.witnesses.centred(self.scores) @ slopes
 
     def sharpen(self, weighted: np.ndarray) -> np.ndarray:
-        """A correction, from ``E score xᵀ = I``, to the weights that give covariances with a basis."""
+        """A correction, from ``E score xᵀ = I``, to the weights that give covariances."""
         size, x = self.x.shape[1], self.x.T * self.witnesses.pool_weight / len(self.x)
         slopes = np.linalg.pinv(x @ self.x, 1e-12, hermitian=True) @ (self.x.T @ weighted)
         return self.regression[:size].T @ ((np.eye(size) - (x @ self.scores).T) @ slopes)
@@ -120,7 +120,7 @@ class Newton:
         drive = self.loadings @ plain[self.columns]
         answer = np.linalg.solve(self.damping * np.eye(len(drive)) + self.feedback, drive)
         if self.stability < MARGINAL:
-            # Newton's method is drawn to saddles. Stepping as if the curvature were |1 + λ| repels it.
+            # Newton's method is drawn to saddles. A curvature of |1 + λ| repels it.
             values, vectors = np.linalg.eig(self.feedback)
             bad = self.damping + values.real < MARGINAL
             gaps = self.damping + values[bad]

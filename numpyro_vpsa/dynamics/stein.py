@@ -206,7 +206,7 @@ def _judge(problem: Problem, cloud: np.ndarray, report: Report) -> Report:
     if total <= _DISCREPANCY_LIMIT * floor:
         return replace(report, remark=None)
     failure = (
-        f"The Stein flow has not converged: its squared discrepancy is {total / floor:.3g} times that "
-        "of exact draws. Raise num_steps or num_witnesses, or use the default dynamics."
+        f"The Stein flow has not converged: its squared discrepancy is {total / floor:.3g} times "
+        "that of exact draws. Raise num_steps or num_witnesses, or use the default dynamics."
     )
     return replace(report, failure=failure)

@@ -131,7 +131,7 @@ class Testimony:
 
     Attributes:
         residuals: ``mean s − θ`` by each group of witnesses.
-        statistics: Centred ``s`` at each witness in the pool, for the ``rows`` of θ where it varies.
+        statistics: Centred ``s`` at each witness in the pool, for the ``rows`` of θ that vary.
         responses: Centred ``∂(e / τ)/∂θ`` likewise, for the ``columns`` of θ that exert force.
         remainder: The error of the pair field's landmarks, in ``e / τ``.
         stray: The first ``log=True`` mean that the witnesses are far from confirming, if any.
@@ -142,7 +142,8 @@ class Testimony:
     ) -> None:
         self.energy, self.field, self.cloud = ensemble.energy, ensemble.field, ensemble.cloud
         self.strength, self.witnesses, self.basis = strength, witnesses, basis
-        self.remainder, self.stray = 0.0, None
+        self.remainder = 0.0
+        self.stray: str | None = None
         parts = self._means(ensemble.block) if self.field.mean.size else []
         if self.field.tether.any():
             squares = witnesses.position[witnesses.pool] ** 2 @ (self.field.tether > 0)

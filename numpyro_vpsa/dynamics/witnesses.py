@@ -47,7 +47,7 @@ class Witnesses:
         return float(np.sqrt(np.mean(self.pool_weight @ values**2) / len(values)))
 
     def gather(self, blocks: Iterable[dict[str, np.ndarray]]) -> tuple[Any, Any]:
-        """From blocks of named statistics: each group's estimate of the mean, and the pool's rows."""
+        """From blocks of named statistics: each group's mean, and the pool's rows."""
         sums: dict[str, np.ndarray] = {}
         pool, start, members = [], 0, len(self.position) // GROUPS
         for block in blocks:

@@ -1,0 +1,96 @@
+"""How time and memory grow with the draws and the data, and what each public call takes."""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from numpyro_vpsa import (
+    VPSA,
+    compare_svgd,
+    kernel_gradient_discrepancy,
+    load,
+    predictively_oriented,
+)
+
+from .cases import own_cases
+from .peers import timed
+
+KEY = jax.random.key(0)
+
+
+def _peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def replay(count: int) -> str:
+    case = own_cases()["network_2x100"]
+    fit = VPSA(case.model, progress_bar=False).run(KEY, *case.args)
+    before = _peak_megabytes()
+    seconds, draws = timed(fit.sample, KEY, count)
+    extra = _peak_megabytes() - before - draws["x"].nbytes / 2**20
+    return f"| replayed draws | {count:,} | {seconds:.3g} | {extra:.0f} beyond the output |"
+
+
+def predictive(count: int) -> str:
+    def model(y: np.ndarray) -> None:
+        x = numpyro.sample("x", dist.Normal(0.0, 3.0))
+        with numpyro.plate("data", len(y)):
+            numpyro.sample("y", dist.Normal(x, 1.0), obs=y)
+
+    rng, before = np.random.default_rng(0), _peak_megabytes()
+    y = np.where(rng.random(count) < 0.3, 3.0, -2.0) + rng.normal(size=count)
+    seconds = timed(
+        VPSA(predictively_oriented(model), num_chains=1, progress_bar=False).run, KEY, y
+    )[0]
+    return f"| observations, one chain | {count:,} | {seconds:.3g} | {_peak_megabytes() - before:.0f} |"
+
+
+def calls(name: str) -> str:
+    import arviz  # noqa: F401  # its import is not ours to time
+
+    case = own_cases()[name]
+    seconds, fit = timed(VPSA(case.model, progress_bar=False).run, KEY, *case.args)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "fit.npz")
+        actions: dict[str, Callable[[], Any]] = {
+            "to_arviz": fit.to_arviz,
+            "summary": fit.summary,
+            "predict": lambda: fit.predict(KEY, *case.args),
+            "save": lambda: fit.save(path),
+            "load": lambda: load(path, case.model, *case.args),
+            "KGD": lambda: kernel_gradient_discrepancy(case.model, fit.get_samples(), case.args),
+        }
+        if not case.large:
+            actions["compare_svgd"] = lambda: compare_svgd(case.model, KEY, case.args)
+        cells = [f"{call} {timed(action)[0]:.2g}" for call, action in actions.items()]
+    return f"| first calls | {name} | run {seconds:.2g}, {', '.join(cells)} | |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    plan = {
+        "calls": (calls, ["network_2x100", "logistic_10000x50", "hierarchy_1000"]),
+        "replay": (replay, [10**6, 10**7]),
+        "predictive": (predictive, [1000, 10_000, 100_000]),
+    }
+    parser.add_argument("--only", nargs="*", choices=sorted(plan), default=list(plan))
+    parts = parser.parse_args().only
+    print("| what | size | seconds | peak MB |\n|---|---|---|---|")
+    # A process each, since peak memory never falls.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for measure, sizes in map(plan.get, parts):
+            for size in sizes:
+                print(pool.apply(measure, (size,)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""Time to an accurate answer, for VPSA and its peers. Prints a Markdown table.
+
+Every measurement has a fresh process to itself, one at a time.
+"""
+
+import argparse
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+from numpyro.infer import MCMC, NUTS
+
+from numpyro_vpsa import VPSA
+
+from .cases import Case, folder_cases, own_cases, summarise
+from .peers import METHODS, Result
+
+COLUMNS = ("cold", "repeat", "compiled")
+
+
+def methods_for(case: Case) -> list[str]:
+    if case.large:
+        return ["vpsa", "nuts"] + ["chees", "laps"] * (not case.interacting)
+    if case.interacting:
+        return [
+            "vpsa",
+            "vpsa_kernel",
+            "nuts",
+            "svgd_numpyro",
+            "svgd_blackjax",
+            "replay",
+            "vpsa_precise",
+            "particles",
+        ]
+    return ["vpsa", "vpsa_kernel", "nuts", "nuts_dense"]
+
+
+def long_run(case: Case) -> dict[str, object]:
+    """A reference from NUTS, or where there is no exact peer, from VPSA at many more draws."""
+    if case.interacting:
+        count = 4000 if case.large else 100_000
+        draws = (
+            VPSA(case.model, num_samples=count, progress_bar=False)
+            .run(jax.random.key(0), *case.args)
+            .get_samples()
+        )
+    else:
+        sampler = MCMC(NUTS(case.model), num_warmup=1000, num_samples=30_000, progress_bar=False)
+        sampler.run(jax.random.key(0), *case.args)
+        draws = sampler.get_samples()
+    return summarise(jax.device_get(draws))
+
+
+def row(name: str, method: str, result: Result, ours: Result | None) -> str:
+    """Seconds, each with its ratio to VPSA's. Ordinary models are compared per effective draw."""
+    cells = []
+    for column in COLUMNS:
+        cell = f"{result[column]:.3g}" if column in result else ""
+        if cell and "floor" in result:
+            cell += f" ({result[column] / result['floor']:.2g}× the floor)"
+        elif cell and ours and column in ours:
+            worth = ours["ess"] / result["ess"] if "ess" in result else 1
+            cell += f" ({worth * result[column] / ours[column]:.3g}×)"
+        cells.append(cell)
+    verdict = (
+        f"{result['error']:.2g}" + " fails" * (result["error"] > 1) if "error" in result else ""
+    )
+    return f"| {name} | {method} | {' | '.join(cells)} | {verdict} | {result.get('setting', '')} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, help="use the *_cases.py files below it")
+    parser.add_argument("--cases", nargs="*", help="only these cases")
+    parser.add_argument("--methods", nargs="*", choices=sorted(METHODS), help="only these methods")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for one method")
+    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    cases = folder_cases(options.folder) if options.folder else own_cases()
+    if options.worker:
+        name, method, reference = pickle.loads(options.worker.read_bytes())
+        result = METHODS[method](cases[name]._replace(reference=reference))
+        options.worker.write_bytes(
+            pickle.dumps({k: v for k, v in result.items() if np.isscalar(v)})
+        )
+        return
+    print(
+        "| case | method | cold s | repeat s | compiled s | gate error | setting |\n"
+        + "|---" * 7
+        + "|"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        note = Path(folder, "note")
+        for name in options.cases or cases:
+            reference, results = cases[name].reference or long_run(cases[name]), {}
+            for method in options.methods or methods_for(cases[name]):
+                note.write_bytes(pickle.dumps((name, method, reference)))
+                command = [
+                    sys.executable,
+                    "-m",
+                    "benchmarks.speed",
+                    *sys.argv[1:],
+                    f"--worker={note}",
+                ]
+                try:
+                    subprocess.run(command, check=True, timeout=options.timeout)
+                    results[method] = pickle.loads(note.read_bytes())
+                except subprocess.TimeoutExpired:
+                    results[method] = {"setting": f"unfinished after {options.timeout:g} s"}
+                except subprocess.CalledProcessError:
+                    results[method] = {"setting": "raised an error"}
+                ours = results.get("vpsa_precise" if method == "particles" else "vpsa")
+                alone = method in ("vpsa", "vpsa_precise")
+                print(row(name, method, results[method], None if alone else ours), flush=True)
+
+
+if __name__ == "__main__":
+    main()
