@@ -76,9 +76,10 @@ def own_cases() -> dict[str, Case]:
         "network_2x100": network(100, 2, 0.5, False),
         "logistic_200x5": logistic(200, 5, False),
         "gas_10d": Case(_gas, (10, 200.0), large=True),
-        "network_20x2000": network(2000, 20, 1.0, True),
+        "network_20x2000": network(2000, 20, 3.0, True),
         "logistic_10000x50": logistic(10000, 50, True),
         "hierarchy_1000": Case(_hierarchy, (groups,), False, large=True),
+        "noisy_network_20x2000": network(2000, 20, 8.0, True),
     }
 
 

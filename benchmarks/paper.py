@@ -105,8 +105,9 @@ def main() -> None:
                 _run(example, seed, steps, count, _step_size(example, steps))
                 for seed in range(PATHS)
             )
+            divergence = np.mean([_divergence(example, x) for x in draws])
             print(
-                f"| {name} | {steps} | {count:,} | {np.mean([_divergence(example, x) for x in draws]):.2g} |",
+                f"| {name} | {steps} | {count:,} | {divergence:.2g} |",
                 flush=True,
             )
     print("\n| T | n | Algorithm 1, s | particle system, s |\n|---|---|---|---|")

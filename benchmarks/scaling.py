@@ -51,7 +51,8 @@ def predictive(count: int) -> str:
     seconds = timed(
         VPSA(predictively_oriented(model), num_chains=1, progress_bar=False).run, KEY, y
     )[0]
-    return f"| observations, one chain | {count:,} | {seconds:.3g} | {_peak_megabytes() - before:.0f} |"
+    extra = _peak_megabytes() - before
+    return f"| observations, one chain | {count:,} | {seconds:.3g} | {extra:.0f} |"
 
 
 def calls(name: str) -> str:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from numpyro.infer import MCMC, NUTS
 
-from numpyro_vpsa import VPSA
+from numpyro_vpsa import VPSA, ConvergenceError
 
 from .cases import Case, folder_cases, own_cases, summarise
 from .peers import METHODS, Result
@@ -42,14 +42,14 @@ def methods_for(case: Case) -> list[str]:
 def long_run(case: Case) -> dict[str, object]:
     """A reference from NUTS, or where there is no exact peer, from VPSA at many more draws."""
     if case.interacting:
-        count = 4000 if case.large else 100_000
+        count = 10_000 if case.large else 100_000
         draws = (
             VPSA(case.model, num_samples=count, progress_bar=False)
             .run(jax.random.key(0), *case.args)
             .get_samples()
         )
     else:
-        sampler = MCMC(NUTS(case.model), num_warmup=1000, num_samples=30_000, progress_bar=False)
+        sampler = MCMC(NUTS(case.model), num_warmup=1000, num_samples=16_000, progress_bar=False)
         sampler.run(jax.random.key(0), *case.args)
         draws = sampler.get_samples()
     return summarise(jax.device_get(draws))
@@ -96,7 +96,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         note = Path(folder, "note")
         for name in options.cases or cases:
-            reference, results = cases[name].reference or long_run(cases[name]), {}
+            try:
+                reference, results = cases[name].reference or long_run(cases[name]), {}
+            except ConvergenceError as failure:
+                print(row(name, "vpsa", {"setting": str(failure).split(" (")[0]}, None), flush=True)
+                continue
             for method in options.methods or methods_for(cases[name]):
                 note.write_bytes(pickle.dumps((name, method, reference)))
                 command = [

@@ -144,7 +144,7 @@ class Chain:
             if not failure and passes >= 2 and len(ensemble.cloud) >= cloud_size:
                 if not self._fill_tails():
                     return self._note(failure=None)
-                passes = 0
+                passes = 1
             self._note(failure=failure or self.report.failure or failures.UNVERIFIED)
             growth = 8 if interaction else 4
             count = int(min(wanted, growth * count, largest, max(2**16, cloud_size)))
@@ -153,9 +153,13 @@ class Chain:
         """Once, give heavy tails long trajectories. They fill too slowly to show as drift."""
         if self.tails_filled or self.interaction or not checks.heavy_tailed(self.ensemble.cloud):
             return False
-        self.tails_filled, self.ensemble.reach = True, MAX_LEAPFROGS
-        for _ in range(8):
-            self.ensemble.cloud = self._advance(self.ensemble.size, 4).position
+        ensemble = self.ensemble
+        self.tails_filled, ensemble.reach = True, MAX_LEAPFROGS
+        for _ in range(5):
+            self._advance(ensemble.size, 1)
+        # A mixture lures away the very outliers that it was fitted to, so it stays frozen here.
+        walkers = self._call(ensemble.starts(len(ensemble.cloud)), 48)
+        ensemble.cloud = ensemble.drop_stragglers(walkers)[0].position
         return True
 
     def _test_mixing(self, count: int) -> tuple[Walker, str | None]:
@@ -174,7 +178,7 @@ class Chain:
         self.history["step"].append(self.steps)
         self.history["memory"].append(mixing.memory)
         layout, columns = ensemble.energy.layout, starts.shape[1] + 2
-        failure = None
+        failure, hopeless = None, False
         if not mixing.forgotten:
             failure = failures.MEMORY.format(
                 where=checks.describe(mixing.slowest, columns, layout),
@@ -185,9 +189,10 @@ class Chain:
             failure = failures.DRIFT.format(where=checks.describe(mixing.drifting, columns, layout))
         elif not mixing.forgotten and not lost:
             decay = np.log(0.8 * checks.MEMORY_LIMIT) / np.log(min(mixing.memory, 0.99))
+            hopeless = moves >= 16 and moves * decay > 2 * _MOST_MOVES
             if moves >= 4 and ensemble.tuning.leapfrogs == ensemble.reach < MAX_LEAPFROGS:
                 ensemble.reach = min(2 * ensemble.reach, MAX_LEAPFROGS)
-            else:
+            elif not hopeless:
                 self.moves = int(min(np.ceil(moves * min(decay, 2.0)), _MOST_MOVES))
         # The share that diverges within a mixing time is about the mass that is out of reach.
         if lost or diverged > 1.5e-3 * count:
@@ -198,7 +203,7 @@ class Chain:
         blurred = checks.beyond_precision(witnesses.position, witnesses.gradient, layout)
         failure = blurred or failure
         # At these limits more of the budget would change nothing.
-        at_limit = moves == _MOST_MOVES or ensemble.rejection_target == _LEAST_REJECTION
+        at_limit = hopeless or moves == _MOST_MOVES or ensemble.rejection_target == _LEAST_REJECTION
         self.futile += bool(
             failure and (blurred or at_limit) and (blurred or mixing.drifting is None)
         )
