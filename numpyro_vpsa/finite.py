@@ -40,8 +40,7 @@ class _FinitePopulation:
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         call = Call(self.model, args, kwargs)
-        with jax.core.eval_context():
-            layout = lowering.survey(call)[0]
+        layout = lowering.survey(call)[0]
         if layout.enumeration_dim is not None or layout.subsampled:
             raise ValueError(
                 "finite_population takes neither discrete latents nor subsampled plates."

@@ -30,6 +30,12 @@ class Problem:
     def from_model(
         call: Call, temperature: float, strategy: Callable[..., Any] | None
     ) -> "Problem":
+        leaves = jax.tree.leaves((call.args, dict(call.kwargs)))
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            raise TypeError(
+                "The model's arguments are traced, but VPSA decides from real data when to stop. "
+                "Call it outside jit and vmap; it reuses its compiled code by itself."
+            )
         layout, start = lowering.survey(call, strategy)
         program = lowering.lower(call, layout)
         return Problem(

@@ -116,6 +116,11 @@ def test_bad_settings(make, name):
         make()
 
 
+def test_traced_data_are_refused():
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda y: run(line, Z, y).get_samples())(Y)
+
+
 def test_bad_requests_leave_the_fit_whole(line_fit):
     for count in (0, 10**13):
         with pytest.raises(ValueError, match="num_samples"):

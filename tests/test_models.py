@@ -191,9 +191,10 @@ def test_finite_population_is_the_hand_written_joint_model():
     assert float(trace["average"]["value"]) == pytest.approx(x.mean())
 
 
-def nuts(model, count):
-    sampler = infer.MCMC(infer.NUTS(model), num_warmup=300, num_samples=count, progress_bar=False)
-    sampler.run(KEY)
+def nuts(model, count, *args):
+    options = {"num_warmup": 300, "num_samples": count, "jit_model_args": True}
+    sampler = infer.MCMC(infer.NUTS(model), progress_bar=False, **options)
+    sampler.run(KEY, *args)
     return sampler
 
 
@@ -207,9 +208,9 @@ def test_nuts_on_a_growing_population_approaches_vpsa():
 
 
 def test_finite_population_with_a_support_that_depends_on_a_latent():
-    def model():
-        numpyro.sample("x", dist.Uniform(0.0, numpyro.sample("top", dist.Gamma(2.0, 1.0))))
+    def model(shape):
+        numpyro.sample("x", dist.Uniform(0.0, numpyro.sample("top", dist.Gamma(shape, 1.0))))
 
-    x = draws(nuts(finite_population(model, 10), 2000))
+    x = draws(nuts(finite_population(model, 10), 2000, 2.0))
     assert x.shape == (2000, 10)
     assert stats.kstest(x.ravel(), stats.expon.cdf).statistic < 0.03

@@ -136,11 +136,7 @@ class Chain:
                 heard, needed, doubt = self._update(interaction, witnesses, heard, cloud_size)
                 wanted, failure = wanted if failure else max(wanted, needed), failure or doubt
             else:
-                passes, heard, failure = (
-                    0,
-                    0,
-                    failures.MISSED_WELLS,
-                )
+                passes, heard, failure = 0, 0, failures.MISSED_WELLS
             if not failure and passes >= 2 and len(ensemble.cloud) >= cloud_size:
                 if not self._fill_tails():
                     return self._note(failure=None)
@@ -253,6 +249,7 @@ class Chain:
         share = interaction.apply(step, min(count / heard, step.steady_gain))
         self._record(step, share)
         self.witnesses += count
+        self.steps += witnesses.weighted * count / 4 / max(2048, self.num_samples)
         # Noise spread over many directions bends the law only at second order.
         error = max(step.error, step.noise / 16, step.noise**2 * np.sqrt(count / heard) / 4)
         error *= np.sqrt(count / heard)
@@ -290,7 +287,6 @@ class Chain:
         self.history["field step"].append(self.steps)
         self.history["strength"].append(self.interaction.strength)
         self.history["field change"].append(share * proposal.size)
-        self.history["field noise"].append(share * proposal.noise)
 
     def _note(self, **findings: Any) -> None:
         self.report = dataclasses.replace(self.report, **findings)
