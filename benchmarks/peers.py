@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
+from numpyro.infer.util import potential_energy
 
 from numpyro_vpsa import VPSA, finite_population
 from numpyro_vpsa.dynamics.empirical import empirical_field, scores
@@ -133,13 +134,10 @@ def svgd_blackjax(case: Case) -> Result:
 def _cheapest(case: Case, make: Callable[..., Any], settings: list[tuple[int, ...]]) -> Result:
     """Try the settings in order of cost, and time the first that passes."""
     problem, constrain = _unconstrained(case)
-    field, result = problem.energy.empty_field(), {}
+    latents, result = problem.energy.layout.latents, {}
 
     def log_density(x: jax.Array) -> jax.Array:
-        return (
-            -problem.energy.level(x, field)
-            + problem.energy.evaluate(["jacobian"], x, field)["jacobian"]
-        )
+        return -potential_energy(case.model, case.args, {}, latents.unpack(x))
 
     for setting in settings:
         fit = make(log_density, problem.energy.dimension, *setting)

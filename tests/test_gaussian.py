@@ -129,6 +129,10 @@ def test_both_primitives_with_an_asymmetric_scaled_pair_on_a_pytree():
     assert_moments(draws(run(model)), 1, 0.5)
 
 
+def test_a_pair_energy_of_zero():
+    assert_moments(draws(run(spring, 0.0)), 0, 1)
+
+
 def test_ten_dimensional_gas():
     """The pair energy is of high rank. Landmarks alone leave the variance 8% low."""
     fit = run(

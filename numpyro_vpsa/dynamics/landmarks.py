@@ -113,6 +113,7 @@ class Basis:
             raw[:_TILE].T, self.gram(self.fitted, self.probes[:_TILE]), 1e-4, 1e-4 * columns.std()
         )
         values, vectors = np.linalg.eigh(columns.T @ columns / len(columns))
+        values += 1e-60  # W may vanish altogether
         keep = values > 1e-10 * values[-1]
         self.to_weights = vectors[:, keep] / np.sqrt(values[keep])
         self.functions = columns @ self.to_weights
