@@ -8,6 +8,7 @@ import numpy as np
 from .layout import Layout
 
 MEMORY_LIMIT = 0.15
+_TAIL_LIMIT = 32  # columns; among more, some rare event would always seem to be remembered
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,17 @@ def path_tolerance(num_samples: int) -> float:
 
 
 def probes(*batches: np.ndarray) -> list[np.ndarray]:
-    """Test functions, two for each column: its robust z-score, and the square of that.
+    """Test functions, for each column: its robust z-score, the square of that, and its two tails.
 
     The last batch sets the scale. Far out the score grows as a logarithm, so a heavy tail or a
     small distant mode counts for much but a single particle does not dominate.
     """
     scores = [3 * np.arcsinh(z / 3) for z in _robust_scores(*batches)]
-    return [np.hstack([z, z**2]) for z in scores]
+    if scores[0].shape[1] > _TAIL_LIMIT:
+        return [np.hstack([z, z**2]) for z in scores]
+    sample = np.sort(scores[-1][:: max(1, len(scores[-1]) // 512)], 0)
+    low, high = sample[len(sample) // 16], sample[-len(sample) // 16]
+    return [np.hstack([z, z**2, z < low, z > high]) for z in scores]
 
 
 def heavy_tailed(points: np.ndarray) -> bool:
@@ -84,7 +89,7 @@ def compare(start: np.ndarray, end: np.ndarray, distinct: int) -> Mixing:
     before, after = probes(start, end)
     extreme = _expected_maximum(before.shape[1])
     memories = np.abs(np.mean(standardised(before) * standardised(after), 0))
-    memories[(start == end).all(0).tolist() * 2] = 1.0
+    memories[(start == end).all(0).tolist() * (len(memories) // start.shape[1])] = 1.0
     change = after - before
     drifts = np.abs(change.mean(0)) / (change.std(0) + 1e-6) * np.sqrt(distinct)
     return Mixing(
