@@ -133,6 +133,7 @@ class Interaction:
         shift, bend = (
             controls.translation(tilt) if controls else (np.zeros(ensemble.energy.dimension), tilt)
         )
+        said.release()
         return Proposal(
             testimony=said,
             step=steps.mean(1),

@@ -157,8 +157,17 @@ class Testimony:
         self.theta = np.concatenate(values, dtype=float)
         self.residuals = np.hstack(means) - self.theta
         self.rows, self.statistics = self._join(values, statistics)
-        self.columns, self.responses = self._join(values, responses)
-        self.responses /= self.energy.temperature
+        if (
+            len(parts) == 2
+            and basis is None
+            and not self.energy.coupled
+            and self.energy.temperature == 1
+        ):
+            # Both are then the features, and with much data they are most of the memory.
+            self.columns, self.responses = self.rows + self.field.mean.size, self.statistics
+        else:
+            self.columns, self.responses = self._join(values, responses)
+            self.responses /= self.energy.temperature
 
     def direct(self, changes: np.ndarray) -> np.ndarray:
         """Apply ``(I − D)⁻¹`` to columns of changes in ``θ``."""
@@ -171,6 +180,10 @@ class Testimony:
             _COLUMNS,
         )
         return np.vstack([engine.join(blocks).T, changes[size:]])
+
+    def release(self) -> None:
+        """Free the pool's matrices, which ``field_after`` does not need."""
+        self.statistics = self.responses = self.residuals = np.zeros((0, 0))
 
     def field_after(self, step: np.ndarray) -> Field:
         """The field with parameters ``θ + step``."""
