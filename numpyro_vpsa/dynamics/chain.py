@@ -184,7 +184,7 @@ class Chain:
         if mixing.drifting is not None:
             failure = failures.DRIFT.format(where=checks.describe(mixing.drifting, columns, layout))
         elif not mixing.forgotten and not lost:
-            decay = np.log(0.8 * checks.MEMORY_LIMIT) / np.log(min(mixing.memory, 0.99))
+            decay = float(np.log(0.8 * checks.MEMORY_LIMIT) / np.log(min(mixing.memory, 0.99)))
             hopeless = moves >= 16 and moves * decay > 2 * _MOST_MOVES
             if moves >= 4 and ensemble.tuning.leapfrogs == ensemble.reach < MAX_LEAPFROGS:
                 ensemble.reach = min(2 * ensemble.reach, MAX_LEAPFROGS)
