@@ -72,13 +72,13 @@ def _robust_scores(*batches: np.ndarray) -> list[np.ndarray]:
     sample = batches[-1][:: max(1, len(batches[-1]) // 512)]
     low, middle, high = np.sort(sample, 0)[(len(sample) * np.array([0.16, 0.5, 0.84])).astype(int)]
     scale = np.where(high > low, (high - low) / 2, 1)
-    return [(batch - middle) / scale for batch in batches]
+    return [((batch - middle) / scale).astype(np.float32, copy=False) for batch in batches]
 
 
 def standardised(columns: np.ndarray) -> np.ndarray:
     """Columns with mean zero and unit variance; a constant one becomes zero."""
     centred = columns - columns.mean(0)
-    return centred / np.maximum(np.sqrt(np.mean(centred**2, 0)), 1e-6)
+    return centred / np.maximum(np.sqrt(_mean_product(centred, centred)), 1e-6)
 
 
 def compare(start: np.ndarray, end: np.ndarray, distinct: int) -> Mixing:
@@ -88,7 +88,7 @@ def compare(start: np.ndarray, end: np.ndarray, distinct: int) -> Mixing:
     """
     before, after = probes(start, end)
     extreme = _expected_maximum(before.shape[1])
-    memories = np.abs(np.mean(standardised(before) * standardised(after), 0))
+    memories = np.abs(_mean_product(standardised(before), standardised(after)))
     memories[(start == end).all(0).tolist() * (len(memories) // start.shape[1])] = 1.0
     change = after - before
     drifts = np.abs(change.mean(0)) / (change.std(0) + 1e-6) * np.sqrt(distinct)
@@ -110,7 +110,7 @@ def describe(probe: int, columns: int, layout: Layout) -> str:
 
 def beyond_precision(positions: np.ndarray, gradients: np.ndarray, layout: Layout) -> str | None:
     """Test that rounding is finer than the target. If not, it can pass for a confining wall."""
-    x, steepness = positions[:512], np.median(np.abs(gradients[:512]), 0)
+    x, steepness = positions[:512], np.sort(np.abs(gradients[:128]), 0)[64]
     span = np.maximum(np.abs(x).mean(0), 30 * np.abs(x - x.mean(0)).mean(0))
     grain = span * steepness * np.finfo(x.dtype).eps
     if grain.max() < 0.4:
@@ -152,6 +152,10 @@ def disagreement(clouds: list[np.ndarray], layout: Layout) -> str | None:
         f"The chains disagree about {where}, as when they find different modes. Identify the "
         "model (by an ordering constraint, say), or choose a mode with init_strategy."
     )
+
+
+def _mean_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", a, b) / len(a)
 
 
 def _expected_maximum(count: int) -> float:

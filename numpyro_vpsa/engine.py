@@ -5,12 +5,15 @@ not interact, so virtual particles, the draws and later replays all run this sam
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import threefry2x32_p
+
+from .lanes import across
 
 Tree = Any
 
@@ -31,7 +34,7 @@ def new_stream(rng: np.random.Generator) -> np.ndarray:
 
 
 def uniforms(stream: Any, indices: Any, step: Any, size: int) -> jax.Array:
-    """Noise in (0, 1), shaped ``(len(indices), size)``, set by stream, index and step alone.
+    """Noise in (0, 1), shaped ``(size, len(indices))``, set by stream, index and step alone.
 
     This is JAX's own generator with (index, step) as its counter. Deriving a key for each
     particle would hash three times for every variate, and triple the compile time.
@@ -39,7 +42,7 @@ def uniforms(stream: Any, indices: Any, step: Any, size: int) -> jax.Array:
     half = (size + 1) // 2
     slots = jnp.asarray(step, jnp.uint32) * half + jnp.arange(half, dtype=jnp.uint32)
     counters = jnp.broadcast_arrays(jnp.asarray(indices, jnp.uint32), slots[:, None])
-    bits = jnp.concatenate(threefry2x32_p.bind(stream[0], stream[1], *counters))[:size].T
+    bits = jnp.concatenate(threefry2x32_p.bind(stream[0], stream[1], *counters))[:size]
     return ((bits >> 9).astype(float) + 0.5) * 2.0**-23
 
 
@@ -49,21 +52,25 @@ def gaussian(noise: jax.Array) -> jax.Array:
 
 
 def move_all(transition: Transition, particles: Tree, stream: Any, first: Any, step: Any) -> Tree:
-    """One step of particles number ``first``, ``first + 1``, and so on."""
-    indices = first + jnp.arange(len(jax.tree.leaves(particles)[0]), dtype=jnp.uint32)
-    size = transition.noise_size(jax.tree.map(lambda leaf: leaf[0], particles))
+    """One step of particles number ``first``, ``first + 1``, …, which lie along the last axis."""
+    indices = first + jnp.arange(jax.tree.leaves(particles)[0].shape[-1], dtype=jnp.uint32)
+    size = transition.noise_size(jax.tree.map(lambda leaf: leaf[..., 0], particles))
     with jax.default_matmul_precision("highest"):
         noise = uniforms(stream, indices, step, size)
-        return jax.vmap(transition.move, (None, 0, 0))(step, noise, particles)
+        return across(partial(transition.move, step), noise, particles)
 
 
 @jax.jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
 def advance(transition: Transition, particles: Tree, stream: Any, span: Any) -> Tree:
     """Take a block through steps ``begin`` to ``end``, for ``span = (first, begin, end)``."""
     first, begin, end = span[0], span[1].astype(jnp.int32), span[2].astype(jnp.int32)
-    return jax.lax.fori_loop(
-        begin, end, lambda step, block: move_all(transition, block, stream, first, step), particles
+    moved = jax.lax.fori_loop(
+        begin,
+        end,
+        lambda step, block: move_all(transition, block, stream, first, step),
+        jax.tree.map(jnp.transpose, particles),
     )
+    return jax.tree.map(jnp.transpose, moved)
 
 
 def replay(
@@ -76,16 +83,18 @@ def replay(
     block: int,
     tick: Callable[[], None],
     first: int = 0,
+    skip: int = 0,
 ) -> Iterator[tuple[int, int, Tree]]:
     """Run ``count`` particles from ``origin(indices)``, a block at a time.
 
     Yields ``(first index, stop, particles)`` at each step count in ``stops``. Compiled
     calls end there too, and ``tick`` runs between them so that a run can be interrupted.
+    The particles have already made ``skip`` steps.
     """
     for start in range(first, first + count, block):
         size = min(block, first + count - start)
         particles = origin(np.minimum(np.arange(start, start + block), start + size - 1))
-        for begin, end in zip([0, *stops], stops, strict=False):
+        for begin, end in zip([skip, *stops], stops, strict=False):
             tick()
             particles = advance(transition, particles, stream, np.uint32([start, begin, end]))
             yield start, end, jax.tree.map(lambda leaf, n=size: np.asarray(leaf)[:n], particles)

@@ -136,15 +136,11 @@ class Problem:
             _means(self.energy, field) if self.energy.layout.log_means else field.mean
         )
 
-    @cached_property
-    def width(self) -> int:
-        return self.energy.width
-
     def block(self, count: int = 0) -> int:
         """Particles per compiled call, when there are ``count`` to move."""
         # The block sets the size of the ensemble, which is larger for witnesses and where cheap.
-        larger = self.energy.layout.interacting or self.width <= 16
-        return engine.block_size(self.width, count, 512 if larger else 256)
+        larger = self.energy.layout.interacting or self.energy.width <= 16
+        return engine.block_size(self.energy.width, count, 512 if larger else 256)
 
     def starting_points(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Points from the init strategy, or by default dispersed widely enough to find modes."""

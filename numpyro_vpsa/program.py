@@ -84,13 +84,7 @@ class Program:
 
     def width(self, outputs: Iterable[str], argument: int) -> int:
         """The size of the largest array that the outputs derive from an argument."""
-        jaxpr, used = _prune(self.code, tuple(outputs))
-        offset = len(self.arrays) + len(self.scalars) + argument
-        derived = {jaxpr.invars[sum(used[:offset])]} if used[offset] else set()
-        for equation in jaxpr.eqns:
-            if any(isinstance(v, core.Var) and v in derived for v in equation.invars):
-                derived.update(equation.outvars)
-        return max((getattr(v.aval, "size", 1) for v in derived), default=1)
+        return _width(self.code, tuple(outputs), len(self.arrays) + len(self.scalars) + argument)
 
 
 def stage(function: Callable[..., dict[str, Any]], *args: Any) -> Program:
@@ -147,6 +141,15 @@ def ignoring_stop_gradient(function: Callable[[jax.Array], Any]) -> Callable[[ja
     return transparent
 
 
+def derived_from(jaxpr: core.Jaxpr, inputs: Iterable[core.Var]) -> set[core.Var]:
+    """Some inputs, and every variable that may depend on them."""
+    derived = set(inputs)
+    for equation in jaxpr.eqns:
+        if any(isinstance(v, core.Var) and v in derived for v in equation.invars):
+            derived.update(equation.outvars)
+    return derived
+
+
 def _is_opaque(node: Any) -> bool:
     return type(node) not in (dict, tuple)
 
@@ -154,6 +157,13 @@ def _is_opaque(node: Any) -> bool:
 @lru_cache(maxsize=4096)
 def _prune(code: _Code, outputs: tuple[str, ...]) -> tuple[core.Jaxpr, list[bool]]:
     return dce_jaxpr(code.jaxpr, [name in outputs for name in code.outputs])
+
+
+@lru_cache(maxsize=1024)
+def _width(code: _Code, outputs: tuple[str, ...], offset: int) -> int:
+    jaxpr, used = _prune(code, outputs)
+    derived = derived_from(jaxpr, [jaxpr.invars[sum(used[:offset])]] if used[offset] else [])
+    return max((getattr(v.aval, "size", 1) for v in derived), default=1)
 
 
 def _bytes(array: Any) -> bytes:

@@ -27,7 +27,7 @@ from .problem import Problem
 if TYPE_CHECKING:
     from .fit import Fit
 
-FORMAT = 1
+FORMAT = 2
 _PATHS = {"Adaptive": AdaptivePath, "Langevin": LangevinPath, "Stein": SteinPath}
 _STRATEGIES = tuple(
     f"init_to_{s}" for s in ("feasible", "mean", "median", "sample", "uniform", "value")
@@ -127,6 +127,11 @@ def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
         raise ValueError(
             f"{path} has format {number}, newer than this release's {FORMAT}. Upgrade numpyro_vpsa."
         )
+    if number == 1 and header["settings"]["dynamics"] == "Adaptive":
+        # Its step sizes were verified for the plain leapfrog, which is that of no curvature.
+        arrays |= {
+            f"paths/{i}/tuning.curvature": np.zeros(()) for i in range(len(header["checks"]))
+        }
     return header, arrays
 
 

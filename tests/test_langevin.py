@@ -37,7 +37,7 @@ def test_matches_the_papers_loop_on_the_same_noise():
         noise = jax.lax.map(
             lambda k: engine.uniforms(streams.noise, indices, k, 1), jnp.arange(steps)
         )
-        return np.array(start, float), stats.norm.ppf(noise[..., 0])
+        return np.array(start, float), stats.norm.ppf(noise[:, 0])
 
     path_rng = generator(key_words(KEY), PATH, 0, 0)
     engine.new_stream(path_rng)  # spent on inspecting the start

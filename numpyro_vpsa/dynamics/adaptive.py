@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from .. import engine
@@ -79,23 +78,16 @@ class AdaptivePath(NamedTuple):
         """Yield ``count`` draws, a block at a time."""
         energy = dataclasses.replace(problem.energy, assume_symmetric=bool(self.symmetric))
         transition, moves = Hamiltonian(energy, self.field, self.tuning), int(self.moves)
+        block, starts = problem.block(count), Walker.at(self.cloud)
+        if count > len(self.cloud):
+            blocks = transition.walk(starts, np.arange(len(self.cloud)), 0, rng, block, tick)
+            starts = engine.join(blocks).restarted()
         transition = transition._replace(nudge_at=np.int32(transition.steps(moves)))
-        stream = engine.new_stream(rng)
-        starts = rng.integers(len(self.cloud), size=count, dtype=np.int32)
-        blocks = engine.replay(
-            jax.device_put(transition),
-            lambda rows: Walker.at(self.cloud[starts[rows]]),
-            stream,
-            count,
-            stops=transition.stops(moves, problem.width),
-            block=problem.block(count),
-            tick=tick,
-        )
-        for _, stop, walkers in blocks:
-            if stop == transition.steps(moves):
-                statistics = {
-                    "accept_prob": walkers.accepted / moves,
-                    "diverging": walkers.diverged > 0,
-                    "potential_energy": walkers.energy,
-                }
-                yield Replayed(walkers.position, statistics)
+        rows = rng.integers(len(self.cloud), size=count, dtype=np.int32)
+        for walkers in transition.walk(starts, rows, moves, rng, block, tick):
+            statistics = {
+                "accept_prob": walkers.accepted / moves,
+                "diverging": walkers.diverged > 0,
+                "potential_energy": walkers.energy,
+            }
+            yield Replayed(walkers.position, statistics)

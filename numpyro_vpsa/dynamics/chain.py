@@ -15,11 +15,12 @@ from ..checks import Mixing, Report
 from ..problem import Problem
 from ..progress import Monitor
 from . import failures
-from .ensemble import MAX_LEAPFROGS, Ensemble
+from .ensemble import Ensemble
 from .hmc import Walker
 from .interaction import TRUST_RADIUS, Interaction, Proposal
 from .metric import leading_axes
 from .newton import MARGINAL
+from .trajectory import MAX_LEAPFROGS
 from .witnesses import Witnesses
 
 _MOST_MOVES, _LEAST_REJECTION = 256, 3e-3
@@ -130,7 +131,7 @@ class Chain:
                 ensemble.retune(walkers, moves)
             wanted: float = ensemble.size if failure else cloud_size
             if interaction is None:
-                ensemble.cloud = walkers.position
+                ensemble.resting = walkers
             elif witnesses := interaction.summon(walkers, count):
                 heard *= passes > 0 or verifying
                 heard, needed, doubt = self._update(interaction, witnesses, heard, cloud_size)
@@ -155,7 +156,7 @@ class Chain:
             self._advance(ensemble.size, 1)
         # A mixture lures away the very outliers that it was fitted to, so it stays frozen here.
         walkers = self._call(ensemble.starts(len(ensemble.cloud)), 48)
-        ensemble.cloud = ensemble.drop_stragglers(walkers)[0].position
+        ensemble.resting = ensemble.drop_stragglers(walkers)[0]
         return True
 
     def _test_mixing(self, count: int) -> tuple[Walker, str | None]:
@@ -164,7 +165,7 @@ class Chain:
         starts = ensemble.starts(count)
         walked = self._call(starts, moves)
         witnesses, lost = ensemble.drop_stragglers(walked)
-        mixing = self._compare(starts, walked)
+        mixing = self._compare(starts.position, walked)
         diverged = int(np.count_nonzero(walked.diverged))
         self._note(
             memory=mixing.memory,
@@ -173,7 +174,7 @@ class Chain:
         )
         self.history["step"].append(self.steps)
         self.history["memory"].append(mixing.memory)
-        layout, columns = ensemble.energy.layout, starts.shape[1] + 2
+        layout, columns = ensemble.energy.layout, ensemble.energy.dimension + 2
         failure, hopeless = None, False
         if not mixing.forgotten:
             failure = failures.MEMORY.format(
@@ -269,11 +270,11 @@ class Chain:
             doubt = failures.NOISY.format(error=error, count=self.num_samples, tolerance=tolerance)
         return heard, max(needed, count / 2 if doubt else 0), doubt
 
-    def _call(self, starts: np.ndarray, moves: int) -> Walker:
+    def _call(self, starts: Walker, moves: int) -> Walker:
         """Replay from ``starts``, and charge it to the budget."""
         if self.steps >= self.max_steps:
             raise _Stop(self._exhausted(self.report.failure))
-        self.steps += moves * max(1.0, len(starts) / max(2048, self.num_samples))
+        self.steps += moves * max(1.0, len(starts.position) / max(2048, self.num_samples))
         walkers = self.ensemble.walk(starts, moves)
         if np.median(np.abs(walkers.position).max(1)) > 1e15:
             raise _Stop(failures.IMPROPER)

@@ -1,20 +1,20 @@
 """One chain's cloud of particles, and the move that is tuned to it."""
 
 from collections.abc import Callable
-from statistics import NormalDist
+from functools import partial
 
-import jax
 import numpy as np
+from scipy.special import ndtri
 
 from .. import engine
 from ..energy import Array, Field
 from ..problem import Problem
 from .hmc import DESCEND, PROPOSE, SAMPLE, Hamiltonian, Tuning, Walker
-from .metric import DENSE_LIMIT, fit_metric, leading_axes
+from .metric import DENSE_LIMIT, fit_metric
 from .mixture import JUMP_LIMIT, Components, combine, component_counts, fit_components, placeholder
-from .witnesses import Witnesses
+from .trajectory import retuned
+from .witnesses import Witnesses, lattice
 
-MAX_LEAPFROGS = 128
 _DESCENT_ROUNDS, _PATIENCE = 60, 8
 
 
@@ -38,35 +38,34 @@ class Ensemble:
         # No difference in width makes up for a mode that lies this much higher in energy.
         self.margin = 25 + 5 * dimension
         unit = fit_metric(*[np.zeros((2, dimension), self.energy.dtype)] * 2)
-        self.tuning = Tuning(unit, None, self.energy.dtype.type(0.75), np.int32(2), np.int32(0))
-        if dimension <= JUMP_LIMIT:
-            self.tuning = self.tuning._replace(mixture=placeholder(dimension, self.energy.dtype))
+        mixture = placeholder(dimension, self.energy.dtype) if dimension <= JUMP_LIMIT else None
+        self.tuning = Tuning.of(unit, mixture, 0.75, leapfrogs=2, jumps=0, curvature=0.0)
 
     def whole_blocks(self, count: float) -> int:
         """Round a number of particles up to fill whole blocks."""
         unit = max(self.block, 64)
         return int(np.ceil(count / unit)) * unit
 
-    def starts(self, count: int) -> np.ndarray:
-        """``count`` points spread evenly over the cloud, with copies of a point adjacent."""
-        return self.cloud[np.arange(count) * len(self.cloud) // count]
+    @property
+    def cloud(self) -> np.ndarray:
+        """The positions of ``resting``. Setting them forgets its energies."""
+        return self.resting.position
+
+    @cloud.setter
+    def cloud(self, points: np.ndarray) -> None:
+        self.resting = Walker.at(points)
+
+    def starts(self, count: int) -> Walker:
+        """``count`` particles spread evenly over the cloud, with copies of one adjacent."""
+        return self.resting.take(np.arange(count) * len(self.cloud) // count).restarted()
 
     def walk(
-        self, starts: np.ndarray, moves: int, mode: Array = SAMPLE, pace: np.ndarray | None = None
+        self, starts: Walker, moves: int, mode: Array = SAMPLE, tuning: Tuning | None = None
     ) -> Walker:
-        """Replay the current path from the given points."""
-        transition = Hamiltonian(self.energy, self.field, self.tuning, mode)
-        steps = transition.steps(moves)
-        blocks = engine.replay(
-            jax.device_put(transition) if len(starts) > 2 * self.block else transition,
-            lambda rows: Walker.at(starts[rows], 1.0 if pace is None else pace[rows]),
-            engine.new_stream(self.rng),
-            len(starts),
-            stops=transition.stops(moves, self.problem.width),
-            block=self.block,
-            tick=self.tick,
-        )
-        return engine.join(block for _, stop, block in blocks if stop == steps)
+        """Replay the current path, or one with another tuning."""
+        transition = Hamiltonian(self.energy, self.field, tuning or self.tuning, mode)
+        rows = np.arange(len(starts.position))
+        return engine.join(transition.walk(starts, rows, moves, self.rng, self.block, self.tick))
 
     def descend(self) -> None:
         """Bring dispersed starting points down to the modes, each at its own pace."""
@@ -93,9 +92,9 @@ class Ensemble:
             best = level
         metric = fit_metric(walkers.position, walkers.gradient)
         step_size = self.tuning.step_size * min(1.5, float(np.median(walkers.pace)))
-        jumps = np.int32(self.tuning.mixture is not None)
-        self.tuning = Tuning(metric, None, self.energy.dtype.type(step_size), np.int32(4), jumps)
-        self.cloud = walkers.position
+        jumps = int(self.tuning.mixture is not None)
+        self.tuning = Tuning.of(metric, None, step_size, leapfrogs=2, jumps=jumps, curvature=1.0)
+        self.resting = walkers
         self._fit_mixture(self.cloud)
 
     def drop_stragglers(self, walkers: Walker) -> tuple[Walker, int]:
@@ -111,26 +110,7 @@ class Ensemble:
 
     def retune(self, walkers: Walker, moves: int) -> None:
         """Fit the metric, the trajectory and the mixture to particles that have just moved."""
-        metric = fit_metric(walkers.position, walkers.gradient)
-        # The energy error is near normal, with a standard deviation that grows as the step squared.
-        rejection = np.clip(1 - walkers.accepted.mean() / moves, 1e-3, 0.999)
-        errors = [NormalDist().inv_cdf((1 + r) / 2) for r in (self.rejection_target, rejection)]
-        step_size = self.tuning.step_size * np.clip(np.sqrt(errors[0] / errors[1]), 0.25, 2.0)
-        # A quarter period of the widest direction, found in one half and measured in the other.
-        first, second = np.array_split(metric.whiten(walkers.position[:2048]), 2)
-        variance = max(np.mean((second @ leading_axes(first, 1)) ** 2), np.mean(second**2), 1.0)
-        length = np.pi / 2 * np.sqrt(variance)
-        # Where jumps succeed they mix faster than long trajectories, so those can stay short.
-        success = walkers.jumped.mean() / (moves * max(self.tuning.jumps, 1))
-        most = min(self.reach if success > 0.08 else MAX_LEAPFROGS, 2 * self.tuning.leapfrogs)
-        leapfrogs = int(np.clip(np.ceil(length / step_size - 0.25), 2, most))
-        # Even rare jumps are worth a share of the work, since only they cross barriers.
-        most = max(6 if success > 0.08 else 1, leapfrogs // 2)
-        jumps = (
-            int(np.clip(1.5 / success, 1, most)) if success > 2e-3 else min(self.tuning.jumps, 1)
-        )
-        step_size = self.energy.dtype.type(min(1.1 * step_size, length / leapfrogs))
-        self.tuning = Tuning(metric, None, step_size, np.int32(leapfrogs), np.int32(jumps))
+        self.tuning = retuned(self.tuning, walkers, moves, self.rejection_target, self.reach)
         points = [walkers.position[:: max(1, len(walkers.position) // 4096)], self.notable]
         if len(self.anchors) and self.energy.dimension <= JUMP_LIMIT:
             points.append(self._sound_anchors())
@@ -138,7 +118,9 @@ class Ensemble:
 
     def propose(self, count: int) -> Witnesses:
         """Draws from the mixture, weighted to the law in the current field."""
-        walkers = self.walk(self.starts(count), 0, PROPOSE)
+        variates = lattice(self.rng, count, 1 + self.energy.dimension)
+        normal, choice = (a.astype(self.energy.dtype) for a in (ndtri(variates[1:]), variates[0]))
+        walkers = self.walk(Walker.at(normal.T, choice), 0, PROPOSE)
         if not (finite := _finite(walkers)).any():
             raise FloatingPointError
         kept = self._replace(walkers, ~finite)
@@ -159,18 +141,14 @@ class Ensemble:
     def _sound_anchors(self) -> np.ndarray:
         """Points at the anchors, and where they come to rest in whatever wells lie there."""
         starts = self.rng.choice(self.anchors, 128)
-        tuning, self.tuning = (
-            self.tuning,
-            self.tuning._replace(
-                mixture=placeholder(self.energy.dimension, self.energy.dtype), jumps=np.int32(0)
-            ),
-        )
-        rested = self.walk(starts, 8, DESCEND, np.full(len(starts), 0.2, starts.dtype)).position
-        self.tuning = tuning
+        unused = placeholder(self.energy.dimension, self.energy.dtype)
+        none = {"jumps": np.int32(0), "curvature": self.energy.dtype.type(0)}
+        tuning = self.tuning._replace(mixture=unused, **none)
+        rested = self.walk(Walker.at(starts, 0.2), 8, DESCEND, tuning).position
         return np.vstack([starts[:32], rested])
 
     def _fall(self, walkers: Walker) -> Walker:
-        return self.walk(walkers.position, 2, DESCEND, np.minimum(walkers.pace, 0.5))
+        return self.walk(walkers.restarted(np.minimum(walkers.pace, 0.5)), 2, DESCEND)
 
     def _wait_for_laggards(self, walkers: Walker) -> Walker:
         """Give up on particles far above the best, but not while they may be nearing a mode."""
@@ -180,9 +158,7 @@ class Ensemble:
             if not len(rows):
                 break
             before = walkers.energy[rows] - walkers.energy.min()
-            for whole, part in zip(
-                walkers, self._fall(Walker(*(leaf[rows] for leaf in walkers))), strict=True
-            ):
+            for whole, part in zip(walkers, self._fall(walkers.take(rows)), strict=True):
                 whole[rows] = part
             after = walkers.energy[rows] - walkers.energy.min()
             # One that did not move at all is still looking for its pace.
@@ -193,16 +169,15 @@ class Ensemble:
         if self.energy.dimension <= JUMP_LIMIT:
             most, scouting = component_counts(self.energy.dimension)
             room = 12 + 2 * self.energy.dimension**2  # points for each component
-            self.scouts = self.scouts or fit_components(points, self.tuning.metric, scouting)
-            current = fit_components(
-                points, self.tuning.metric, int(np.clip(len(points) // room, 2, most))
-            )
+            fit = partial(fit_components, points, self.tuning.metric)
+            self.scouts = self.scouts or fit(scouting)
+            current = fit(int(np.clip(len(points) // room, 2, most)))
             mixture = combine(current, self.scouts, self.energy.dtype)
             self.tuning = self.tuning._replace(mixture=mixture)
 
     def _finite_start(self) -> Walker:
         for _ in range(8):
-            walkers = self.walk(self.cloud, 0)
+            walkers = self.walk(Walker.at(self.cloud), 0)
             if (finite := _finite(walkers)).any():
                 return self._replace(walkers, ~finite)._replace(pace=walkers.pace / 4)
             self.cloud = self.problem.starting_points(self.rng, self.size)
@@ -213,7 +188,7 @@ class Ensemble:
             return walkers
         rows = np.arange(len(lost))
         rows[lost] = self.rng.choice(rows[~lost], lost.sum())
-        return Walker(*(leaf[rows] for leaf in walkers))
+        return walkers.take(rows)
 
 
 def _finite(walkers: Walker) -> np.ndarray:

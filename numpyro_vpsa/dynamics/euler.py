@@ -157,10 +157,10 @@ def _testify_in_turn(
         records, pool = state
         record = testify(pool[step - begin], jax.random.fold_in(streams.xi, step))
         records = jax.tree.map(lambda rows, row: rows.at[step].set(row), records, record)
-        flat = pool.reshape(-1, pool.shape[-1])
+        flat = pool.reshape(-1, pool.shape[-1]).T
         moved = engine.move_all(
             transition._replace(records=records), flat, streams.noise, first, step
         )
-        return records, moved.reshape(pool.shape)
+        return records, moved.T.reshape(pool.shape)
 
     return jax.lax.fori_loop(begin, end, turn, (transition.records, pool))[0]

@@ -86,7 +86,7 @@ class Interaction:
         if ensemble.energy.layout.log_means:
             self._anchor_outliers()
         said = self._hear(Witnesses(walkers.position, walkers.gradient))
-        force = (said.responses @ said.direct(said.residuals.T)[said.columns]).mean(1).std()
+        force = said.tilt(said.direct(said.residuals.T)).mean(1).std()
         self.strength = 0.5 / max(float(force), 0.5)
 
     def summon(self, walkers: Walker, count: int) -> Witnesses | None:
@@ -193,7 +193,7 @@ class Interaction:
         becomes an anchor, so that proposals watch the well as it deepens.
         """
         ensemble, field = self.ensemble, self.ensemble.field
-        scouts = ensemble.walk(ensemble.problem.starting_points(ensemble.rng, 4096), 0)
+        scouts = ensemble.walk(Walker.at(ensemble.problem.starting_points(ensemble.rng, 4096)), 0)
         heights, places = testimony.peaks(ensemble, scouts)
         far = ensemble.energy.is_log & (heights > field.offset + _HEADROOM)
         ensemble.field = field._replace(offset=np.where(far, heights - _HEADROOM, field.offset))
@@ -224,7 +224,7 @@ def _quietest(newton: Newton, said: Testimony, controls: Controls | None) -> tup
         options[1][:, said.rows] -= controls.explain(said.statistics)
     results = []
     for steps in np.hsplit(newton.solve(np.vstack(options).T), len(options)):
-        tilts = newton.tilt(steps)
+        tilts = said.tilt(steps)
         tilt = tilts.mean(1)
         results.append((steps, tilt, (tilts - tilt[:, None]) / np.sqrt(GROUPS - 1)))
     # Controls that explain little only react to the cloud's lag, and set the field oscillating.

@@ -4,7 +4,7 @@ It is the geometric mean of ``Cov x`` and ``(Cov ∇e)⁻¹``. For a Gaussian ta
 the exact covariance wherever the particles are, so it works long before they settle.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,8 +35,10 @@ class Metric(NamedTuple):
 
     def whiten(self, points: np.ndarray) -> np.ndarray:
         """``L⁻¹ (x − mean)`` for each row."""
-        centred = points - points.mean(0, dtype=float)
-        return self._apply(centred / self.scale, np.linalg.inv(self.core.astype(float)).T)
+        inverse = np.linalg.inv(self.core.astype(float)).T
+        # A dense core may be ill-conditioned. In many dimensions the time matters more.
+        dtype = float if self.basis is None else points.dtype
+        return self._apply(_centred(points, dtype) / self.scale, inverse.astype(dtype))
 
     def _apply(self, vector: Array, matrix: Array) -> Array:
         if self.basis is None:
@@ -47,32 +49,41 @@ class Metric(NamedTuple):
 
 def fit_metric(positions: np.ndarray, gradients: np.ndarray) -> Metric:
     """Fit a metric to rows of positions and of the gradients there."""
-    x, g = (rows - rows.mean(0, dtype=float) for rows in (positions, gradients))
-    spread, steepness = (np.sqrt(np.mean(rows**2, 0)) for rows in (x, g))
+    dtype, dense = positions.dtype, positions.shape[1] <= DENSE_LIMIT
+    x, g = (_centred(rows, float if dense else dtype) for rows in (positions, gradients))
+    spread, steepness = (np.sqrt(np.einsum("ij,ij->j", r, r, dtype=float) / len(r)) for r in (x, g))
     moved = spread > 0
     spread = np.where(moved, spread, 1.0)
     # The second term keeps the scale finite along a flat direction.
     scale = np.where(moved, np.sqrt(spread / (steepness + 0.01 / spread)), 1.0)
-    x, g, basis = x / scale, g * scale, None
-    if x.shape[1] > DENSE_LIMIT:
+    x, g, basis = x / scale.astype(x.dtype), g * scale.astype(x.dtype), None
+    if not dense:
         basis = np.linalg.qr(np.hstack([leading_axes(rows, _RANK) for rows in (x, g)]))[0]
-        x, g = x @ basis, g @ basis
+        x, g = ((rows @ basis).astype(float) for rows in (x, g))
     wide, steep = x.T @ x / len(x), g.T @ g / len(g)
     # Equal ridges leave the directions that no particle has explored at unit scale.
     ridge = np.diag(1e-9 * (np.diag(wide) + np.diag(steep)) + 1e-30)
     root = np.linalg.cholesky(wide + ridge)
     values, vectors = np.linalg.eigh(root.T @ (steep + ridge) @ root)
     core = root @ vectors * np.maximum(values, 1e-15 * values[-1]) ** -0.25
-    dtype = positions.dtype
     return Metric(
         scale.astype(dtype), core.astype(dtype), None if basis is None else basis.astype(dtype)
     )
 
 
 def leading_axes(rows: np.ndarray, count: int) -> np.ndarray:
-    """Orthonormal columns close to the leading principal axes of centred rows."""
+    """Unit columns that span about the leading principal axes of centred rows."""
+    rows = rows / (np.abs(rows).max() or 1)  # so that no product overflows
     axes = rows[np.linspace(0, len(rows) - 1, count).astype(int)].T
     for _ in range(6):
-        axes = rows.T @ (rows @ axes)
-        axes = np.linalg.qr(axes)[0] if count > 1 else axes / (np.linalg.norm(axes) or 1.0)
-    return axes
+        loadings = rows @ axes
+        axes = rows.T @ (np.linalg.qr(loadings)[0] if count > 1 else _unit(loadings))
+    return _unit(axes)
+
+
+def _unit(columns: np.ndarray) -> np.ndarray:
+    return columns / (np.sqrt(np.sum(columns**2, 0)) + 1e-30)
+
+
+def _centred(rows: np.ndarray, dtype: Any) -> np.ndarray:
+    return rows - rows.mean(0, dtype=float).astype(dtype)

@@ -87,7 +87,7 @@ def combine(current: Components, scouts: Components, dtype: np.dtype) -> Mixture
 
 
 def fit_components(points: np.ndarray, metric: Metric, count: int) -> Components:
-    """Fit by a few steps of EM, with covariances shrunk towards the metric."""
+    """Fit by a few steps of EM, with covariances shrunk towards the width of a well."""
     size = points.shape[1]
     points = points[:: max(1, len(points) // max(1024, 4 * count * size**2))]
     y = metric.whiten(points)

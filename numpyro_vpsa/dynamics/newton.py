@@ -15,7 +15,7 @@ import scipy.linalg
 
 from .metric import Metric
 from .testimony import Testimony
-from .witnesses import Witnesses
+from .witnesses import Witnesses, product
 
 _WEAK_FEEDBACK = 0.3
 MAX_RANK = 1024
@@ -43,7 +43,7 @@ class Controls:
 
     def explain(self, statistics: np.ndarray) -> np.ndarray:
         """The part of each group's mean of the statistics that the controls account for."""
-        return self.witnesses.by_group(self.values) @ (self.regression @ statistics)
+        return self.witnesses.by_group(self.values) @ product(self.regression, statistics)
 
     def translation(self, tilt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Split a tilt into a whitened shift of the law, and what that leaves unexplained."""
@@ -70,22 +70,22 @@ class Newton:
     def __init__(
         self, said: Testimony, controls: Controls | None, rank: int, rng: np.random.Generator
     ) -> None:
-        self.responses, self.columns, self.direct = said.responses, said.columns, said.direct
-        count, full = self.responses.shape
+        self.columns, self.direct = said.columns, said.direct
+        count, full = said.responses.shape
         root = np.sqrt(said.witnesses.pool_weight / count)[:, None]
 
         def pushed(weights: np.ndarray) -> np.ndarray:
             change = np.zeros((len(said.theta), weights.shape[1]))
-            change[said.rows] = said.statistics.T @ weights
+            change[said.rows] = product(weights.T, said.statistics).T
             return self.direct(change)
 
         while True:
-            span = self.responses
+            span = said.responses
             if full > rank:
-                span = self.tilt(pushed(root * rng.standard_normal((count, rank))))
+                span = said.tilt(pushed(root * rng.standard_normal((count, rank))))
             self.basis = scipy.linalg.qr(root * span, mode="economic", check_finite=False)[0]
             weighted = root * self.basis
-            self.loadings = weighted.T @ self.responses
+            self.loadings = product(weighted.T, said.responses) / said.energy.temperature
             self.pushes = pushed(weighted)
             self.feedback = self.loadings @ self.pushes[self.columns]
             values = np.linalg.eigvalsh(self.feedback + self.feedback.T) / 2
@@ -104,10 +104,6 @@ class Newton:
         # Directions left out take a plain step, which has to be damped if they are stiff too.
         self.damping = 1.0 if self.complete else 1 + tail
         self.stability = 1 + min(float(values.real.min()), 0.0)
-
-    def tilt(self, step: np.ndarray) -> np.ndarray:
-        """The change of ``e / τ`` at each witness, for each column of steps."""
-        return self.responses @ step[self.columns]
 
     def leverage(self) -> np.ndarray:
         """Each witness's share of the variance, summed over the directions with strong feedback."""

@@ -19,7 +19,7 @@ from ..program import ignoring_stop_gradient, jit_quickly
 from .ensemble import Ensemble
 from .hmc import Walker
 from .landmarks import Basis
-from .witnesses import GROUPS, Witnesses
+from .witnesses import GROUPS, Witnesses, product
 
 _COLUMNS = 32
 
@@ -132,7 +132,7 @@ class Testimony:
     Attributes:
         residuals: ``mean s − θ`` by each group of witnesses.
         statistics: Centred ``s`` at each witness in the pool, for the ``rows`` of θ that vary.
-        responses: Centred ``∂(e / τ)/∂θ`` likewise, for the ``columns`` of θ that exert force.
+        responses: Centred ``∂e/∂θ`` likewise, for the ``columns`` of θ that exert force.
         remainder: The error of the pair field's landmarks, in ``e / τ``.
         stray: The first ``log=True`` mean that the witnesses are far from confirming, if any.
     """
@@ -157,17 +157,8 @@ class Testimony:
         self.theta = np.concatenate(values, dtype=float)
         self.residuals = np.hstack(means) - self.theta
         self.rows, self.statistics = self._join(values, statistics)
-        if (
-            len(parts) == 2
-            and basis is None
-            and not self.energy.coupled
-            and self.energy.temperature == 1
-        ):
-            # Both are then the features, and with much data they are most of the memory.
-            self.columns, self.responses = self.rows + self.field.mean.size, self.statistics
-        else:
-            self.columns, self.responses = self._join(values, responses)
-            self.responses /= self.energy.temperature
+        # Often both are the features, which are not copied: with much data they fill the memory.
+        self.columns, self.responses = self._join(values, responses)
 
     def direct(self, changes: np.ndarray) -> np.ndarray:
         """Apply ``(I − D)⁻¹`` to columns of changes in ``θ``."""
@@ -180,6 +171,10 @@ class Testimony:
             _COLUMNS,
         )
         return np.vstack([engine.join(blocks).T, changes[size:]])
+
+    def tilt(self, steps: np.ndarray) -> np.ndarray:
+        """The change of ``e / τ`` at each witness in the pool, for each column of steps."""
+        return product(self.responses, steps[self.columns]) / self.energy.temperature
 
     def release(self) -> None:
         """Free the pool's matrices, which ``field_after`` does not need."""
@@ -234,8 +229,9 @@ class Testimony:
         present = np.repeat(
             [block is not None for block in blocks], [len(value) for value in values]
         )
-        matrix = np.hstack([block for block in blocks if block is not None], dtype=float)
-        matrix -= self.witnesses.pool_weight @ matrix / len(matrix)
+        blocks = [block for block in blocks if block is not None]
+        matrix = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+        matrix -= product(self.witnesses.pool_weight / len(matrix), matrix).astype(matrix.dtype)
         return np.flatnonzero(present), matrix
 
 

@@ -5,9 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from .. import engine
+GROUPS = 16
 
-GROUPS = 64
+
+def lattice(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
+    """``(size, count)`` uniform variates that fill the cube evenly within each group.
+
+    Groups are shifted independently, so each is unbiased and their spread is still the error.
+    That error falls faster than independent variates' would.
+    """
+    members = count // GROUPS
+    # Powers of the root of xⁿ = x + 1 keep multiples apart, as the golden ratio does for n = 2.
+    root = np.roots([1, *[0] * (size - 2), -1, -1]).real.max()
+    strides = np.array([1 / members, *root ** -np.arange(1.0, size)])
+    order = rng.permuted(np.tile(np.arange(members), (GROUPS, 1)), axis=1)
+    points = (strides[:, None, None] * order + rng.random((size, GROUPS, 1))) % 1
+    return points.reshape(size, count).clip(1e-9, 1 - 1e-9)
+
+
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """``a @ b`` in the precision of the larger, which may be a whole pool, as float64."""
+    dtype = (a if a.size > b.size else b).dtype
+    return (a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)).astype(float, copy=False)
 
 
 class Witnesses:
@@ -49,19 +68,23 @@ class Witnesses:
     def gather(self, blocks: Iterable[dict[str, np.ndarray]]) -> tuple[Any, Any]:
         """From blocks of named statistics: each group's mean, and the pool's rows."""
         sums: dict[str, np.ndarray] = {}
-        pool, start, members = [], 0, len(self.position) // GROUPS
+        pool: dict[str, np.ndarray] = {}
+        start, members = 0, len(self.position) // GROUPS
         for block in blocks:
             stop = start + len(next(iter(block.values())))
             owners = np.arange(start, stop) // members
             groups = np.arange(owners[0], owners[-1] + 1)
             shares = (owners == groups[:, None]) * self.weight[start:stop] / members
             shares[shares < 1e-30] = 0  # subnormal numbers are slow
+            kept = slice(-(-start // self.stride), -(-stop // self.stride))
             for name, rows in block.items():
-                total = sums.setdefault(name, np.zeros((GROUPS, rows.shape[1])))
-                total[groups] += shares.astype(rows.dtype) @ rows
-            pool.append({n: rows[-start % self.stride :: self.stride] for n, rows in block.items()})
+                if not start:
+                    sums[name] = np.zeros((GROUPS, rows.shape[1]))
+                    pool[name] = np.empty((len(self.pool_weight), rows.shape[1]), rows.dtype)
+                sums[name][groups] += shares.astype(rows.dtype) @ rows
+                pool[name][kept] = rows[-start % self.stride :: self.stride]
             start = stop
-        return {name: self._ratio(total) for name, total in sums.items()}, engine.join(pool)
+        return {name: self._ratio(total) for name, total in sums.items()}, pool
 
     def by_group(self, rows: np.ndarray) -> np.ndarray:
         """Each group's estimate of the mean of one row per witness."""

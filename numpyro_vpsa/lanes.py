@@ -1,0 +1,126 @@
+"""Vectorise a function of one particle, with the particles along the last axis throughout.
+
+``jax.vmap`` moves them to the first axis, which leaves a model's own short axes innermost,
+where a CPU cannot fill its vector lanes. Keeping them last makes gradients up to ten times
+faster. JAX's own batching rules still do the work, one equation at a time.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from .program import derived_from
+
+# These go to the first axis unless all their operands are alike, so they are made alike.
+_ELEMENTWISE = frozenset(
+    "add add_any and atan2 clamp div eq ge gt le lt max min mul ne or pow select_n sub".split()  # noqa: SIM905
+)
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+class _Value(NamedTuple):
+    array: Any
+    varies: bool  # whether it has the particles' axis
+
+
+def across(function: Callable[..., Any], *args: Any) -> Any:
+    """What ``jax.vmap(function, -1, -1)(*args)`` gives. The result cannot be differentiated."""
+    leaves = jax.tree.leaves(args)
+    one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*one)
+    count = leaves[0].shape[-1]
+    results = _evaluate(closed, [_Value(leaf, True) for leaf in leaves], count)
+    return jax.tree.unflatten(jax.tree.structure(shapes), [_spread(v, count) for v in results])
+
+
+def _evaluate(closed: Any, inputs: Sequence[_Value], count: int) -> list[_Value]:
+    jaxpr = closed.jaxpr
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    values |= {v: _Value(c, False) for v, c in zip(jaxpr.constvars, closed.consts, strict=True)}
+
+    def read(atom: Any) -> _Value:
+        return _Value(atom.val, False) if isinstance(atom, core.Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        results = _apply(jaxpr, equation, list(map(read, equation.invars)), count)
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _apply(jaxpr: Any, equation: Any, inputs: list[_Value], count: int) -> list[_Value]:
+    name, params = equation.primitive.name, equation.params
+    varies = any(value.varies for value in inputs)
+    if varies and name in _CALLS:
+        return _evaluate(params[_CALLS[name]], inputs, count)
+    if varies and name in _ELEMENTWISE:
+        shape = (*equation.outvars[0].aval.shape, count)
+        operands = [
+            jnp.broadcast_to(jnp.asarray(array, atom.aval.dtype)[..., *[None] * (not own)], shape)
+            for (array, own), atom in zip(inputs, equation.invars, strict=True)
+        ]
+        return [_Value(equation.primitive.bind(*operands, **params), True)]
+    if varies and name == "cond" and not inputs[0].varies:
+        branches = [
+            lambda b=branch: [_spread(v, count) for v in _evaluate(b, inputs[1:], count)]
+            for branch in params["branches"]
+        ]
+        return [_Value(array, True) for array in jax.lax.switch(inputs[0].array, branches)]
+    if varies and name == "while" and (results := _loop(params, inputs, count)):
+        return results
+    variables = [core.Var(atom.aval) for atom in equation.invars]
+    alone = jaxpr.replace(
+        constvars=[],
+        invars=variables,
+        outvars=equation.outvars,
+        eqns=[equation.replace(invars=variables)],
+    )
+    function = lambda *arrays: jax.core.eval_jaxpr(alone, [], *arrays)  # noqa: E731
+    if varies:
+        function = jax.vmap(function, tuple(-1 if v.varies else None for v in inputs), -1)
+    return [_Value(array, varies) for array in function(*(value.array for value in inputs))]
+
+
+def _loop(params: Any, inputs: list[_Value], count: int) -> list[_Value] | None:
+    """A ``while`` loop, unless its length differs between particles."""
+    test, body = params["cond_jaxpr"], params["body_jaxpr"]
+    split = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    for_test, for_body, carry = inputs[: split[0]], inputs[slice(*split)], inputs[split[1] :]
+    for _ in carry:
+        flags = _reached(body.jaxpr, [*for_body, *carry])
+        carry = [
+            _Value(_spread(value, count), True) if flag else value
+            for value, flag in zip(carry, flags, strict=True)
+        ]
+    if _reached(test.jaxpr, [*for_test, *carry])[0]:
+        return None
+
+    def marked(arrays: Sequence[Any]) -> list[_Value]:
+        return [_Value(a, value.varies) for a, value in zip(arrays, carry, strict=True)]
+
+    def step(arrays: Sequence[Any]) -> list[Any]:
+        pairs = zip(_evaluate(body, for_body + marked(arrays), count), carry, strict=True)
+        return [_spread(new, count) if old.varies else new.array for new, old in pairs]
+
+    return marked(
+        jax.lax.while_loop(
+            lambda arrays: _evaluate(test, for_test + marked(arrays), count)[0].array,
+            step,
+            [value.array for value in carry],
+        )
+    )
+
+
+def _reached(jaxpr: Any, inputs: Sequence[_Value]) -> list[bool]:
+    """Which outputs may differ between particles."""
+    reached = derived_from(jaxpr, compress(jaxpr.invars, (value.varies for value in inputs)))
+    return [isinstance(v, core.Var) and v in reached for v in jaxpr.outvars]
+
+
+def _spread(value: _Value, count: int) -> Any:
+    if value.varies:
+        return value.array
+    return jnp.broadcast_to(jnp.asarray(value.array)[..., None], (*jnp.shape(value.array), count))
