@@ -131,4 +131,5 @@ def block_size(width: int, count: int = 0, usual: int = 256) -> int:
     on_cpu = jax.default_backend() == "cpu"
     entries = 2**18 if on_cpu else 2**26
     most = (usual if on_cpu else 1024) if count < 2**17 else (2048 if on_cpu else 2**16)
-    return int(np.clip(2 ** np.round(np.log2(entries / width)), 32, most))
+    least = 64 if width < 2**15 else 32  # fewer fill no vector lanes
+    return int(np.clip(2 ** np.round(np.log2(entries / width)), least, most))

@@ -16,6 +16,7 @@ from ..problem import Problem
 from ..progress import Monitor
 from . import failures
 from .ensemble import Ensemble
+from .evidence import Evidence
 from .hmc import Walker
 from .interaction import TRUST_RADIUS, Interaction, Proposal
 from .metric import leading_axes
@@ -23,7 +24,7 @@ from .newton import MARGINAL
 from .trajectory import MAX_LEAPFROGS
 from .witnesses import Witnesses
 
-_MOST_MOVES, _LEAST_REJECTION = 256, 3e-3
+_MOST_MOVES, _MOST_CUTS = 256, 6
 _MOST_FLOATS = 2**23  # in the positions of one round
 
 
@@ -40,7 +41,8 @@ class Chain:
         self.monitor, self.max_steps = monitor, max_steps
         self.ensemble = Ensemble(problem, rng, monitor.tick)
         self.interaction = Interaction(self.ensemble) if problem.energy.layout.interacting else None
-        self.moves, self.warm, self.tails_filled = 1, False, False
+        self.moves, self.cuts, self.warm, self.tails_filled = 1, 0, False, False
+        self.settled = self.interaction is None  # until it is, a well may be only passing
         self.history: dict[str, list[float]] = defaultdict(list)
         self.report = Report(failure=failures.UNVERIFIED)
 
@@ -116,7 +118,7 @@ class Chain:
         largest = max(ensemble.size, _MOST_FLOATS // ensemble.energy.dimension)
         # The draws share the cloud's own sampling error, times what they remember of it.
         cloud_size = min(max(ensemble.size, 512, self.num_samples // 2), largest)
-        count, passes, heard = ensemble.size, 0, 0
+        count, passes, heard = ensemble.size, 0, None
         while True:
             least = interaction.least_witnesses * (1 + interaction.weighted) if interaction else 0
             count, moves = ensemble.whole_blocks(max(count, least)), self.moves
@@ -133,11 +135,11 @@ class Chain:
             if interaction is None:
                 ensemble.resting = walkers
             elif witnesses := interaction.summon(walkers, count):
-                heard *= passes > 0 or verifying
+                heard = heard if passes or verifying else None
                 heard, needed, doubt = self._update(interaction, witnesses, heard, cloud_size)
                 wanted, failure = wanted if failure else max(wanted, needed), failure or doubt
             else:
-                passes, heard, failure = 0, 0, failures.MISSED_WELLS
+                passes, heard, failure = 0, None, failures.MISSED_WELLS
             if not failure and passes >= 2 and len(ensemble.cloud) >= cloud_size:
                 if not self._fill_tails():
                     return self._note(failure=None)
@@ -194,19 +196,25 @@ class Chain:
         # The share that diverges within a mixing time is about the mass that is out of reach.
         if lost or diverged > 1.5e-3 * count:
             failure = failures.DIVERGENCE.format(share=max(diverged, lost) / count)
-            if mixing.drifting is None and not lost and diverged > 1:
-                ensemble.rejection_target = max(ensemble.rejection_target / 2, _LEAST_REJECTION)
-                ensemble.reach = min(2 * ensemble.reach, MAX_LEAPFROGS)
+            if self.settled and mixing.drifting is None and not lost:
+                self._shorten_steps()
         blurred = checks.beyond_precision(witnesses.position, witnesses.gradient, layout)
         failure = blurred or failure
         # At these limits more of the budget would change nothing.
-        at_limit = hopeless or moves == _MOST_MOVES or ensemble.rejection_target == _LEAST_REJECTION
+        at_limit = hopeless or moves == _MOST_MOVES or self.cuts == _MOST_CUTS
         self.futile += bool(
             failure and (blurred or at_limit) and (blurred or mixing.drifting is None)
         )
         if self.futile > 8:
             raise _Stop(failure)
         return witnesses, failure
+
+    def _shorten_steps(self) -> None:
+        """Trajectories keep their length, or they would stop short of where they diverged."""
+        if self.cuts < _MOST_CUTS:
+            ensemble, self.cuts = self.ensemble, self.cuts + 1
+            ensemble.step_limit = 0.6 * float(ensemble.tuning.step_size)
+            ensemble.reach = min(int(np.ceil(ensemble.reach / 0.6)), MAX_LEAPFROGS)
 
     def _compare(self, starts: np.ndarray, walked: Walker) -> Mixing:
         """Watch each coordinate, the energy, and the widest direction."""
@@ -225,11 +233,11 @@ class Chain:
         return checks.compare(start, end, min(len(start), len(self.ensemble.cloud)))
 
     def _update(
-        self, interaction: Interaction, witnesses: Witnesses, heard: int, cloud_size: int
-    ) -> tuple[int, float, str | None]:
+        self, interaction: Interaction, witnesses: Witnesses, heard: Evidence | None, cloud_size: int
+    ) -> tuple[Evidence, float, str | None]:
         """Average a Newton step into the field.
 
-        Returns how many witnesses the field now rests on, how many more it needs, and any doubt.
+        Returns what the field now rests on, how many more witnesses it needs, and any doubt.
         """
         count, tolerance = len(witnesses.position), self.tolerance
         if heard:
@@ -238,24 +246,18 @@ class Chain:
             max(cloud_size, 2 * interaction.least_witnesses, interaction.counts.averaged)
         )
         step = interaction.propose(witnesses, tolerance)
-        # The step also undoes the error of the witnesses before these.
-        slack = np.sqrt(1 + count / heard) if heard else 0.0
-        consistent = (
-            step.effect <= max(4 * slack * step.error, tolerance)
-            and step.size <= max(2.5 * slack * step.noise, 0.1)
-            and heard > 0
-            and not step.testimony.stray
-        )
-        heard = count + (heard if consistent else 0)
-        share = interaction.apply(step, min(count / heard, step.steady_gain))
+        new = evidence = Evidence.of(step)
+        consistent = False
+        if heard and (consistent := heard.explains(step, tolerance)):
+            evidence = heard.averaged(new)
+        gain, error = new.worth / evidence.worth, evidence.total_error
+        share = interaction.apply(step, min(gain, step.steady_gain))
         self._record(step, share)
+        self.settled = consistent or step.size < 0.1
         self.witnesses += count
         self.steps += witnesses.weighted * count / 4 / max(2048, self.num_samples)
-        # Noise spread over many directions bends the law only at second order.
-        error = max(step.error, step.noise / 16, step.noise**2 * np.sqrt(count / heard) / 4)
-        error *= np.sqrt(count / heard)
-        self._note(field_error=float(error), stability=step.stability)
-        needed = float(1.15 * heard * (error / tolerance) ** 2 - heard)
+        self._note(field_error=error, stability=step.stability)
+        needed = evidence.needed(tolerance)
         doubt = None
         if step.stability < MARGINAL:
             doubt = failures.UNSTABLE.format(stability=step.stability)
@@ -264,11 +266,11 @@ class Chain:
             doubt = failures.ROUGH.format(error=step.testimony.remainder)
         elif step.testimony.stray:
             doubt = failures.STRAY.format(name=step.testimony.stray)
-        elif not consistent or share < 0.999 * count / heard:
+        elif not consistent or share < 0.999 * gain:
             doubt = failures.INCONSISTENT.format(effect=step.effect)
         elif error > tolerance:
             doubt = failures.NOISY.format(error=error, count=self.num_samples, tolerance=tolerance)
-        return heard, max(needed, count / 2 if doubt else 0), doubt
+        return evidence, max(needed, count / 2 if doubt else 0), doubt
 
     def _call(self, starts: Walker, moves: int) -> Walker:
         """Replay from ``starts``, and charge it to the budget."""

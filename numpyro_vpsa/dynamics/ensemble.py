@@ -33,7 +33,7 @@ class Ensemble:
         self.field: Field = self.energy.empty_field()
         self.scouts: Components | None = None
         self.notable = self.anchors = self.cloud[:0]
-        self.rejection_target = 0.2
+        self.step_limit = np.inf
         self.reach = 3  # the most leapfrogs while jumps succeed
         # No difference in width makes up for a mode that lies this much higher in energy.
         self.margin = 25 + 5 * dimension
@@ -110,7 +110,7 @@ class Ensemble:
 
     def retune(self, walkers: Walker, moves: int) -> None:
         """Fit the metric, the trajectory and the mixture to particles that have just moved."""
-        self.tuning = retuned(self.tuning, walkers, moves, self.rejection_target, self.reach)
+        self.tuning = retuned(self.tuning, walkers, moves, self.step_limit, self.reach)
         points = [walkers.position[:: max(1, len(walkers.position) // 4096)], self.notable]
         if len(self.anchors) and self.energy.dimension <= JUMP_LIMIT:
             points.append(self._sound_anchors())

@@ -11,7 +11,7 @@ _JUMPS_MIX, _JUMPS_CROSS = 0.08, 2e-3  # acceptance rates above which jumps do t
 
 
 def retuned(
-    tuning: Tuning, walkers: Walker, moves: int, rejection_target: float, reach: int
+    tuning: Tuning, walkers: Walker, moves: int, step_limit: float, reach: int
 ) -> Tuning:
     """New settings, without a mixture. ``reach`` is the most leapfrogs while jumps succeed."""
     metric = fit_metric(walkers.position, walkers.gradient)
@@ -19,9 +19,10 @@ def retuned(
     rejection = np.clip(1 - walkers.accepted.mean() / moves, 1e-3, 0.999)
     success = walkers.jumped.mean() / (moves * max(tuning.jumps, 1))
     # Without jumps to free them, particles in the steepest places need more of a margin.
-    wanted = rejection_target if success > _JUMPS_MIX else min(rejection_target, 0.07)
+    wanted = 0.2 if success > _JUMPS_MIX else 0.07
     errors = ndtri((1 + np.array([wanted, rejection])) / 2)
     step_size = tuning.step_size * np.clip(np.sqrt(errors[0] / errors[1]), 0.25, 2.0)
+    step_size = min(step_size, step_limit)
     # The widest direction is found in one half and measured in the other.
     first, second = np.array_split(metric.whiten(walkers.position[:2048]), 2)
     typical = max(np.mean(second**2), 1.0)
