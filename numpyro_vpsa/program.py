@@ -7,7 +7,7 @@ threads never touch NumPyro's global handler stack.
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -109,10 +109,7 @@ def stage(function: Callable[..., dict[str, Any]], *args: Any) -> Program:
     outvars = [hoist(atom) for atom in closed.jaxpr.outvars]
     invars = [*closed.jaxpr.constvars, *variables, *closed.jaxpr.invars]
     jaxpr = closed.jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=equations)
-    digest = hashlib.sha256(str(jaxpr).encode())
-    for constant in _nested_constants(jaxpr):
-        digest.update(constant)
-    code = _Code(digest.hexdigest(), tuple(sorted(shapes)), jaxpr)
+    code = _Code(_digest(jaxpr, {}), tuple(sorted(shapes)), jaxpr)
     # NumPy inputs are copied, since the caller may go on to change them.
     arrays = [a if isinstance(a, jax.Array) else np.array(a) for a in closed.consts]
     return Program(jax.device_put(arrays), jax.device_put(np.array(scalars, dtype)), code)
@@ -171,10 +168,31 @@ def _bytes(array: Any) -> bytes:
     return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
 
 
-def _nested_constants(jaxpr: Any) -> Iterator[bytes]:
-    """Data held inside jitted subfunctions, which the printed form leaves out."""
-    for equation in jaxpr.eqns:
-        for param in jax.tree.leaves(equation.params, is_leaf=_is_opaque):
-            yield from map(_bytes, getattr(param, "consts", ()))
-            if hasattr(param, "eqns"):
-                yield from _nested_constants(param)
+def _digest(closed: Any, known: dict[int, str]) -> str:
+    """A hash of a jaxpr's structure, with any data held inside its subfunctions.
+
+    Printing it would take longer than tracing it did. ``known`` holds those already hashed.
+    """
+    if id(closed) in known:
+        return known[id(closed)]
+    jaxpr, numbers = getattr(closed, "jaxpr", closed), dict[core.Var, int]()
+
+    def name(atom: Any) -> Any:
+        if isinstance(atom, core.Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return numbers.setdefault(atom, len(numbers))
+
+    def describe(param: Any) -> Any:
+        if hasattr(param, "eqns"):
+            return _digest(param, known)
+        if isinstance(param, tuple):
+            return [*map(describe, param)]
+        return _bytes(param) if isinstance(param, np.ndarray) else param
+
+    lines: list[Any] = [(name(v), v.aval) for v in (*jaxpr.constvars, *jaxpr.invars)]
+    for e in jaxpr.eqns:
+        # A custom VJP's out_trees is a fresh closure at every trace.
+        params = {key: describe(param) for key, param in e.params.items() if key != "out_trees"}
+        lines.append((e.primitive, params, [*map(name, (*e.invars, *e.outvars))]))
+    lines += [*map(name, jaxpr.outvars), *map(_bytes, getattr(closed, "consts", ()))]
+    return known.setdefault(id(closed), hashlib.sha256(repr(lines).encode()).hexdigest())

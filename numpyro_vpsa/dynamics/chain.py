@@ -108,7 +108,8 @@ class Chain:
 
     def _advance(self, count: int, moves: int) -> Walker:
         """A warm-up round, which always retunes."""
-        walkers, _ = self.ensemble.drop_stragglers(self._call(self.ensemble.starts(count), moves))
+        walked = self._call(self.ensemble.starts(count), moves)
+        walkers, _ = self.ensemble.drop_stragglers(walked, moves)
         self.ensemble.retune(walkers, moves)
         return walkers
 
@@ -158,7 +159,7 @@ class Chain:
             self._advance(ensemble.size, 1)
         # A mixture lures away the very outliers that it was fitted to, so it stays frozen here.
         walkers = self._call(ensemble.starts(len(ensemble.cloud)), 48)
-        ensemble.resting = ensemble.drop_stragglers(walkers)[0]
+        ensemble.resting = ensemble.drop_stragglers(walkers, 48)[0]
         return True
 
     def _test_mixing(self, count: int) -> tuple[Walker, str | None]:
@@ -166,7 +167,7 @@ class Chain:
         ensemble, moves = self.ensemble, self.moves
         starts = ensemble.starts(count)
         walked = self._call(starts, moves)
-        witnesses, lost = ensemble.drop_stragglers(walked)
+        witnesses, lost = ensemble.drop_stragglers(walked, moves)
         mixing = self._compare(starts.position, walked)
         diverged = int(np.count_nonzero(walked.diverged))
         self._note(

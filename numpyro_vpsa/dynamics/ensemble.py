@@ -97,15 +97,16 @@ class Ensemble:
         self.resting = walkers
         self._fit_mixture(self.cloud)
 
-    def drop_stragglers(self, walkers: Walker) -> tuple[Walker, int]:
+    def drop_stragglers(self, walkers: Walker, moves: int) -> tuple[Walker, int]:
         """Replace particles that are not finite, or stuck far above the rest in energy."""
         energies = np.where(_finite(walkers), walkers.energy, np.inf)
         lowest, quartile = np.sort(energies)[[len(energies) // 20, len(energies) // 4]]
         if not np.isfinite(quartile):
             raise FloatingPointError
-        excess = energies - quartile - 10 * (quartile - lowest)
-        stuck = (walkers.accepted < 1e-3) & (excess > 20)
-        lost = stuck | (excess > min(self.margin, 350 + self.energy.dimension / 2))
+        excess, unit = energies - quartile, quartile - lowest
+        # A place that is both far higher and tighter than the rest is left over from the start.
+        stuck = (walkers.accepted < 0.4 * moves) & (excess > 5 * unit + 15)
+        lost = stuck | (excess > 10 * unit + min(self.margin, 350 + self.energy.dimension / 2))
         return self._replace(walkers, lost), int(lost.sum())
 
     def retune(self, walkers: Walker, moves: int) -> None:

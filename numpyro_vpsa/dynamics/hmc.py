@@ -107,7 +107,7 @@ class Hamiltonian(NamedTuple):
         """Yield, a block at a time, a particle from each of those rows of ``starts``."""
         steps, work = self.steps(moves), int(self.tuning.leapfrogs) * max(self.energy.width, 2048)
         blocks = engine.replay(
-            jax.device_put(self) if len(rows) > 2 * block else self,
+            jax.device_put(self) if len(rows) > 16 * block else self,
             lambda indices: starts.take(rows[indices]),
             engine.new_stream(rng),
             len(rows),

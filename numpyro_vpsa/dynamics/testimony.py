@@ -238,6 +238,6 @@ class Testimony:
 def _say(
     energy: Energy, field: Field, strength: float, x: np.ndarray, block: int, raw: bool = False
 ) -> Any:
-    arguments = jax.device_put((energy, field, energy.dtype.type(strength)))
+    arguments = energy, field, energy.dtype.type(strength)
     raw = raw and bool(energy.layout.log_means)
     return engine.in_blocks(lambda rows: _statements(*arguments, rows, raw), x, block)
