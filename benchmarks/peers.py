@@ -14,6 +14,7 @@ from numpyro.infer.util import potential_energy
 
 from numpyro_vpsa import VPSA, finite_population
 from numpyro_vpsa.dynamics.empirical import empirical_field, scores
+from numpyro_vpsa.lanes import across
 from numpyro_vpsa.svgd import run_svgd
 
 from .cases import Case, error
@@ -132,7 +133,7 @@ def svgd_blackjax(case: Case) -> Result:
 
 
 def _cheapest(case: Case, make: Callable[..., Any], settings: list[tuple[int, ...]]) -> Result:
-    """Try the settings in order of cost, and time the first that passes."""
+    """Try the settings in order of cost, until one passes or takes 25 s."""
     problem, constrain = _unconstrained(case)
     latents, result = problem.energy.layout.latents, {}
 
@@ -143,9 +144,9 @@ def _cheapest(case: Case, make: Callable[..., Any], settings: list[tuple[int, ..
         fit = make(log_density, problem.energy.dimension, *setting)
         cold, x = timed(fit, jax.random.key(1))
         result = {"cold": cold, "error": error(case, constrain(x)), "setting": str(setting)}
-        if result["error"] <= 1 or cold > 30:
+        if result["error"] <= 1 or cold > 25:
             break
-    return result | {"compiled": timed(fit, jax.random.key(2))[0]}
+    return result | {"compiled": timed(fit, jax.random.key(2))[0]} if cold <= 25 else result
 
 
 def chees(case: Case) -> Result:
@@ -170,7 +171,7 @@ def chees(case: Case) -> Result:
 
         return jax.jit(fit)
 
-    return _cheapest(case, make, [(16, 150, 256), (16, 300, 512), (16, 500, 1500)])
+    return _cheapest(case, make, [(8, 100, 512), (16, 150, 256), (8, 400, 512), (8, 400, 1024)])
 
 
 def laps(case: Case) -> Result:
@@ -188,7 +189,7 @@ def laps(case: Case) -> Result:
             ].position
         )
 
-    return _cheapest(case, make, [(2048, 100, 100), (2048, 300, 300)])
+    return _cheapest(case, make, [(2048, 50, 50), (2048, 150, 150), (2048, 400, 400)])
 
 
 def vpsa_precise(case: Case) -> Result:
@@ -203,7 +204,7 @@ def vpsa_precise(case: Case) -> Result:
 def particles(case: Case, patience: float = 3.0) -> Result:
     """The best of dense, random-batch and underdamped systems over a grid of step sizes.
 
-    Snapshots from the later half of a run are pooled, up to 100,000 draws. The clock stops
+    Snapshots from the later half of a run are pooled into 100,000 draws. The clock stops
     as soon as they pass the tighter gate, which only an oracle could do.
     """
     problem, constrain = _unconstrained(case)
@@ -246,9 +247,10 @@ def particles(case: Case, patience: float = 3.0) -> Result:
         while total < limit and worst > 1 and np.isfinite(state[0]).all():
             seconds, state = timed(advance, inertia, partners, state, h, max(2, int(0.5 / h)))
             total, snapshots = total + seconds, [*snapshots, np.asarray(state[0])]
-            if len(snapshots) % max(4, len(snapshots) // 16 * 4) == 0 or total >= limit:
-                later = snapshots[len(snapshots) // 2 :]
-                worst = TIGHTER * error(case, constrain(later[:: -(-len(later) * size // PRECISE)]))
+            later, due = snapshots[len(snapshots) // 2 :], max(4, len(snapshots) // 16 * 2)
+            if len(later) * size >= PRECISE and (len(snapshots) % due == 0 or total >= limit):
+                rows = np.linspace(0, len(later) - 1, PRECISE // size).astype(int)
+                worst = TIGHTER * error(case, constrain(np.array(later)[rows]))
                 if (max(worst, 1), total) < (max(best["error"], 1), best["compiled"]):
                     name = ("underdamped " * inertia) + ("random batch" if partners else "dense")
                     best = {"compiled": total, "error": worst, "setting": f"{name}, step {h}"}
@@ -265,15 +267,15 @@ def replay(case: Case) -> Result:
     seconds, draws = timed(fit.sample, jax.random.key(3), count)
     (path,), block = fit.paths, fit.problem.block(count)
     energy = type(fit.problem.energy)(**vars(fit.problem.energy) | {"assume_symmetric": True})
-    evaluations = 2 + path.moves * int(path.tuning.jumps + path.tuning.leapfrogs)
+    evaluations = 1 + path.moves * int(path.tuning.jumps + path.tuning.leapfrogs)
 
-    @jax.jit
+    @jax.jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
     def gradients(energy: Any, field: Any, x: jax.Array) -> Any:
         def step(_: Any, state: Any) -> Any:
-            value, gradient = jax.vmap(energy.value_and_grad, (0, None))(state[0], field)
+            value, gradient = across(lambda x: energy.value_and_grad(x, field), state[0])
             return state[0] - 1e-9 * gradient, state[1] + value
 
-        return jax.lax.fori_loop(0, evaluations * count // block, step, (x, x[:, 0]))
+        return jax.lax.fori_loop(0, evaluations * count // block, step, (x.T, x[:, 0]))
 
     arguments = (energy, path.field, np.resize(path.cloud, (block, energy.dimension)))
     floor = timed(gradients.lower(*arguments).compile(), *arguments)[0]

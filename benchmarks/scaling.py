@@ -3,6 +3,8 @@
 import argparse
 import multiprocessing
 import resource
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -55,6 +57,14 @@ def predictive(count: int) -> str:
     return f"| observations, one chain | {count:,} | {seconds:.3g} | {extra:.0f} |"
 
 
+def imports(module: str) -> str:
+    seconds = min(
+        timed(subprocess.check_call, [sys.executable, "-c", f"import {module}"])[0]
+        for _ in range(3)
+    )
+    return f"| import | {module} | {seconds:.2g} | |"
+
+
 def calls(name: str) -> str:
     import arviz  # noqa: F401  # its import is not ours to time
 
@@ -79,6 +89,7 @@ def calls(name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     plan = {
+        "imports": (imports, ["numpyro", "numpyro_vpsa"]),
         "calls": (calls, ["network_2x100", "logistic_10000x50", "hierarchy_1000"]),
         "replay": (replay, [10**6, 10**7]),
         "predictive": (predictive, [1000, 10_000, 100_000]),

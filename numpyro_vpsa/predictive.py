@@ -103,10 +103,6 @@ class Units:
         return shuffled
 
 
-def engine_seed(rng: np.random.Generator) -> int:
-    return int(rng.integers(2**63))
-
-
 class _Observations(Messenger):
     """Keep each observed site's distribution, and take its density out of the model."""
 

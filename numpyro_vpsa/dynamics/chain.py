@@ -234,7 +234,11 @@ class Chain:
         return checks.compare(start, end, min(len(start), len(self.ensemble.cloud)))
 
     def _update(
-        self, interaction: Interaction, witnesses: Witnesses, heard: Evidence | None, cloud_size: int
+        self,
+        interaction: Interaction,
+        witnesses: Witnesses,
+        heard: Evidence | None,
+        cloud_size: int,
     ) -> tuple[Evidence, float, str | None]:
         """Average a Newton step into the field.
 

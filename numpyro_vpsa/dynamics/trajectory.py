@@ -10,9 +10,7 @@ MAX_LEAPFROGS = 128
 _JUMPS_MIX, _JUMPS_CROSS = 0.08, 2e-3  # acceptance rates above which jumps do that much
 
 
-def retuned(
-    tuning: Tuning, walkers: Walker, moves: int, step_limit: float, reach: int
-) -> Tuning:
+def retuned(tuning: Tuning, walkers: Walker, moves: int, step_limit: float, reach: int) -> Tuning:
     """New settings, without a mixture. ``reach`` is the most leapfrogs while jumps succeed."""
     metric = fit_metric(walkers.position, walkers.gradient)
     # The energy error is near normal, with a standard deviation that grows as the step squared.
