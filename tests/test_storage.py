@@ -103,17 +103,24 @@ def test_a_failed_save_keeps_the_old_file(line_fit, tmp_path, monkeypatch):
 
 
 def archived(y):
-    """The model behind data/format_1_*.npz, whose law is Normal(y / 2, 1 / 2). Never change it."""
+    """The model behind data/format_*.npz, whose law is Normal(y / 2, 1 / 2). Never change it."""
     x = numpyro.sample("x", dist.Normal(0.0, 1.0))
     pairwise_energy("spring", lambda a, b: (a - b) ** 2 / 2, x)
     numpyro.sample("y", dist.Normal(mean_field("m", x), 1.0), obs=y)
 
 
-@pytest.mark.parametrize("dynamics", ["adaptive", "langevin", "stein"])
-def test_format_1_still_opens_and_replays(dynamics):
-    path = DATA / f"format_1_{dynamics}.npz"
+@pytest.mark.parametrize("name", ["1_adaptive", "1_langevin", "1_stein", "2_adaptive"])
+def test_released_formats_still_open_and_replay(name):
+    path = DATA / f"format_{name}.npz"
     fit, stored = load(path, archived, 2.0), np.load(path)["samples/x"]
     np.testing.assert_array_equal(draws(fit), stored.ravel())
     assert_moments(fit.sample(KEY, 400)["x"], 1, 0.5**0.5)
     with jax.enable_x64(True):
         assert_moments(load(path, archived, 2.0).sample(KEY, 400)["x"], 1, 0.5**0.5)
+
+
+def test_format_1_keeps_its_plain_leapfrog_when_saved_again(tmp_path):
+    fit = load(DATA / "format_1_adaptive.npz", archived, 2.0)
+    assert [path.tuning.curvature for path in fit.paths] == [0, 0]
+    fit.save(tmp_path / "fit.npz")
+    assert_same(fit, load(tmp_path / "fit.npz", archived, 2.0))
