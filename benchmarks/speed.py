@@ -42,7 +42,7 @@ def methods_for(case: Case) -> list[str]:
 def long_run(case: Case) -> dict[str, object]:
     """A reference from NUTS, or where there is no exact peer, from VPSA at many more draws."""
     if case.interacting:
-        count = 2500 if case.large else 100_000
+        count = 10_000 if case.large else 100_000
         draws = (
             VPSA(case.model, num_samples=count, progress_bar=False)
             .run(jax.random.key(0), *case.args)
