@@ -110,7 +110,7 @@ def describe(probe: int, columns: int, layout: Layout) -> str:
 
 def beyond_precision(positions: np.ndarray, gradients: np.ndarray, layout: Layout) -> str | None:
     """Test that rounding is finer than the target. If not, it can pass for a confining wall."""
-    x, steepness = positions[:512], np.sort(np.abs(gradients[:128]), 0)[64]
+    x, steepness = positions[:512], np.median(np.abs(gradients[:128]), 0)
     span = np.maximum(np.abs(x).mean(0), 30 * np.abs(x - x.mean(0)).mean(0))
     grain = span * steepness * np.finfo(x.dtype).eps
     if grain.max() < 0.4:
