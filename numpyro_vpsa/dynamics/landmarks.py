@@ -4,12 +4,13 @@ A few fitted landmarks are the whole field where ``W`` is of low rank. Otherwise
 correct a plain average over many. The fit is least squares at a set of probe points.
 """
 
-from itertools import cycle, islice, product
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from .. import engine
 from ..energy import Energy, Field
 from .metric import Metric
 from .mixture import spread_out
@@ -54,18 +55,15 @@ def _tile(energy: Energy, field: Field, x: jax.Array, y: jax.Array) -> jax.Array
     return jax.vmap(lambda a: jax.vmap(lambda b: energy.pair(a, b, field))(y))(x)
 
 
-def _padded(points: np.ndarray) -> np.ndarray:
-    return points if len(points) == _TILE else np.resize(points, (_TILE, points.shape[1]))
-
-
 def gram(energy: Energy, field: Field, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """``W(xᵢ, yⱼ)``, in tiles of one shape so that it compiles once."""
     field = field._replace(landmarks=None, weights=None)
-    rows, columns = ([_padded(p[i : i + _TILE]) for i in range(0, len(p), _TILE)] for p in (x, y))
-    values = np.empty((len(x), len(y)), energy.dtype)
-    for (i, a), (j, b) in product(enumerate(rows), enumerate(columns)):
-        part = values[i * _TILE : (i + 1) * _TILE, j * _TILE : (j + 1) * _TILE]
-        part[:] = np.asarray(_tile(energy, field, a, b))[: len(part), : part.shape[1]]
+
+    def strip(rows: np.ndarray) -> np.ndarray:
+        tiles = engine.in_blocks(lambda z: np.asarray(_tile(energy, field, rows, z)).T, y, _TILE)
+        return engine.join(tiles).T
+
+    values = engine.join(engine.in_blocks(strip, x, _TILE))
     if np.isfinite(values.sum()):
         return values
     # A singular W is infinite where rounding makes two points meet, which is rare.
