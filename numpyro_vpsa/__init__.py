@@ -3,18 +3,18 @@
 Only the names exported here are public.
 """
 
-from .compare import Comparison, compare_svgd
-from .discrepancy import kernel_gradient_discrepancy
-from .dynamics.adaptive import Adaptive
-from .dynamics.langevin import Langevin
-from .dynamics.stein import Stein
-from .errors import ConvergenceError, ConvergenceWarning
-from .finite import finite_population
-from .fit import Fit, load
-from .predictive import predictively_oriented
-from .primitives import mean_field, pairwise_energy
-from .simulation import Simulation, simulate
-from .vpsa import VPSA
+from .api.compare import Comparison, compare_svgd
+from .api.kgd import kernel_gradient_discrepancy
+from .api.simulate import Simulation, simulate
+from .api.vpsa import VPSA
+from .core.errors import ConvergenceError, ConvergenceWarning
+from .modelling.finite import finite_population
+from .modelling.primitives import mean_field, pairwise_energy
+from .modelling.scores import predictively_oriented
+from .results.fit import Fit, Phase, load
+from .solvers.adaptive import Adaptive
+from .solvers.langevin import Langevin
+from .solvers.stein import Stein
 
 __all__ = [
     "VPSA",
@@ -24,6 +24,7 @@ __all__ = [
     "ConvergenceWarning",
     "Fit",
     "Langevin",
+    "Phase",
     "Simulation",
     "Stein",
     "compare_svgd",

@@ -26,7 +26,8 @@ from helpers import (
 )
 from scipy import stats
 
-from numpyro_vpsa import VPSA, Adaptive, engine
+from numpyro_vpsa import VPSA, Adaptive
+from numpyro_vpsa.core import target
 
 
 def test_a_bare_run_keeps_its_key_and_names_its_phases(capsys):
@@ -68,7 +69,7 @@ def test_replay(line_fit, monkeypatch):
     assert_moments(more["x"], *line_posterior(Z, Y))
     assert np.isin(line_fit.sample(KEY, 4000)["x"], line_fit.get_samples()["x"]).mean() < 0.01
     np.testing.assert_array_equal(line_fit.sample(jax.random.key(1), 4001)["x"], more["x"])
-    monkeypatch.setattr(engine, "block_size", lambda *_: 48)
+    monkeypatch.setattr(target, "block_size", lambda *_: 48)
     assert (
         np.isclose(line_fit.sample(jax.random.key(1), 4001)["x"], more["x"], atol=1e-4).mean()
         > 0.995
@@ -100,7 +101,7 @@ def test_arviz_plots_and_diagnostics(network_fit):
     assert list(az.summary(data, var_names=["x"]).index) == ["x[slope]", "x[bias]"]
     for plot in (az.plot_trace, az.plot_pair, az.plot_forest):
         assert plot(data, var_names=["x"]) is not None
-    assert [len(ax.lines) for ax in network_fit.plot_diagnostics().axes] == [4, 4, 5]
+    assert [len(ax.lines) for ax in network_fit.plot_diagnostics().axes] == [4, 4, 4, 4, 5]
     with pytest.raises(ValueError, match="log_predictive_density"):
         network_fit.to_arviz(log_likelihood=True)
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from numpyro_vpsa.lanes import across
+from numpyro_vpsa.core.lanes import across
 
 MATRIX = np.random.default_rng(0).normal(size=(3, 3))
 

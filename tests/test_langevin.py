@@ -9,10 +9,10 @@ import pytest
 from helpers import FALSE_ALARM, KEY, assert_moments, draws, limit, normal, run, spring
 from scipy import stats
 
-from numpyro_vpsa import ConvergenceError, Langevin, engine, mean_field, pairwise_energy, simulate
-from numpyro_vpsa.arguments import generator, key_words
-from numpyro_vpsa.dynamics.euler import Streams
-from numpyro_vpsa.sampler import DRAWS, PATH
+from numpyro_vpsa import ConvergenceError, Langevin, mean_field, pairwise_energy, simulate
+from numpyro_vpsa.core import replay
+from numpyro_vpsa.core.arguments import Purpose, generator, key_words
+from numpyro_vpsa.solvers.euler import Streams
 
 
 def test_matches_the_papers_loop_on_the_same_noise():
@@ -35,14 +35,14 @@ def test_matches_the_papers_loop_on_the_same_noise():
         streams, indices = Streams.new(rng), jnp.arange(size)
         start = jax.vmap(lambda i: init(jax.random.fold_in(streams.start, i))["x"])(indices)
         noise = jax.lax.map(
-            lambda k: engine.uniforms(streams.noise, indices, k, 1), jnp.arange(steps)
+            lambda k: replay.uniforms(streams.noise, indices, k, 1), jnp.arange(steps)
         )
         return np.array(start, float), stats.norm.ppf(noise[:, 0])
 
-    path_rng = generator(key_words(KEY), PATH, 0, 0)
-    engine.new_stream(path_rng)  # spent on inspecting the start
+    path_rng = generator(key_words(KEY), Purpose.PATH, 0, 0)
+    replay.new_stream(path_rng)  # spent on inspecting the start
     y, w = start_and_noise(path_rng, steps)
-    x, z = start_and_noise(generator(key_words(KEY), DRAWS, 0), count)
+    x, z = start_and_noise(generator(key_words(KEY), Purpose.DRAWS, 0), count)
 
     def estimate(x, y):
         return -x + 2 * (x - y) * np.exp(-((x - y) ** 2) / 2)

@@ -1,0 +1,171 @@
+"""The entry point."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core.arguments import (
+    Purpose,
+    generator,
+    key_words,
+    require_count,
+    require_key,
+    require_memory,
+    require_number,
+)
+from ..core.arrays import stack
+from ..core.errors import ConvergenceError, ConvergenceWarning
+from ..core.parallel import Workers
+from ..core.problem import Call, Problem
+from ..core.progress import Monitor
+from ..core.solution import Dynamics, Replayed, Seeds
+from ..modelling import lowering
+from ..results import draws, messages
+from ..results.fit import Fit, Phase
+from ..solvers.adaptive import Adaptive
+from .mcmc import Kernel
+
+
+class VPSA(Kernel):
+    """Virtual particle stochastic approximation: i.i.d. draws from a mean-field law.
+
+    The model describes one particle, and the draws follow the minimiser of
+    ``F(μ) + τ ∫ μ log μ``. For a model without ``mean_field`` or ``pairwise_energy``, at
+    τ = 1, that is its Bayesian posterior. Call ``run``, or pass the object to
+    ``numpyro.infer.MCMC``, whose own counts and progress bar then apply.
+
+    Args:
+        model: A NumPyro model.
+        potential_fn: In place of a model, ``−log density`` of a pytree. It needs ``MCMC``
+            and ``init_params``.
+        num_samples: Draws per chain.
+        num_chains: Independent clouds of virtual particles, each with its own field.
+        temperature: τ. It divides the prior too.
+        dynamics: ``Adaptive()``, ``Langevin(...)`` or ``Stein(...)``.
+        init_strategy: A NumPyro init strategy. By default particles start widely
+            dispersed around the prior, so that they find separate modes.
+        start: A ``Fit`` or a ``Phase`` to continue from, on new arguments or at a new
+            temperature. The run stays on that branch, even if another is lower.
+        on_failure: ``"raise"`` a ``ConvergenceError`` when the checks fail, or ``"warn"``
+            and return the fit.
+        progress_bar: Whether to show one.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any] | None = None,
+        potential_fn: Callable[[Any], Any] | None = None,
+        *,
+        num_samples: int = 1000,
+        num_chains: int = 4,
+        temperature: float = 1.0,
+        dynamics: Dynamics = Adaptive(),
+        init_strategy: Callable[..., Any] | None = None,
+        start: Fit | Phase | None = None,
+        on_failure: str = "raise",
+        progress_bar: bool = True,
+    ) -> None:
+        given = [function for function in (model, potential_fn) if function is not None]
+        if len(given) != 1 or not callable(given[0]):
+            raise ValueError("Give VPSA one function: either a model or a potential_fn.")
+        if isinstance(dynamics, type) or not hasattr(dynamics, "solutions"):
+            raise TypeError(
+                f"dynamics must be Adaptive(), Langevin(...) or Stein(), not {dynamics!r}."
+            )
+        if on_failure not in ("raise", "warn"):
+            raise ValueError(f"on_failure must be 'raise' or 'warn', but is {on_failure!r}.")
+        if start is not None and not isinstance(start, Fit | Phase):
+            raise TypeError(f"start must be a Fit or a Phase, but is {type(start).__name__}.")
+        if start is not None and (model is None or not isinstance(dynamics, Adaptive)):
+            raise ValueError("start needs a model and the default dynamics.")
+        self.start = start.phases[0] if isinstance(start, Fit) else start
+        super().__init__(model, potential_fn, dynamics)
+        self.num_samples = require_count("num_samples", num_samples)
+        self.num_chains = require_count("num_chains", num_chains)
+        self.temperature = require_number("temperature", temperature, allow_zero=True)
+        self.init_strategy, self.on_failure, self.progress_bar = (
+            init_strategy,
+            on_failure,
+            progress_bar,
+        )
+
+    def run(self, rng_key: jax.Array | None = None, *args: Any, **kwargs: Any) -> Fit:
+        """Fit the model to ``args`` and ``kwargs``. Without a key, a fresh one is made.
+
+        Raises:
+            ConvergenceError: If the checks still fail when the budget is spent.
+        """
+        rng_key = require_key(rng_key)
+        problem = self.prepare(args, kwargs)
+        total = self.num_chains * self.num_samples
+        require_memory(
+            f"num_chains × num_samples = {total:,} draws", total * problem.bytes_per_draw
+        )
+        words, chains = key_words(rng_key), range(self.num_chains)
+        seeds = Seeds(words, np.array([[*words, chain + 1] for chain in chains]))
+        with Monitor(total, self.progress_bar) as monitor:
+            workers = Workers(monitor)
+            solution = next(self.dynamics.solutions(problem, seeds, self.num_samples, workers))
+            paths = [chain.path for chain in solution.chains]
+
+            def draw(chain: int) -> Replayed:
+                rng = generator(words, Purpose.DRAWS, chain)
+                return draws.draw(problem, paths[chain], rng, self.num_samples, monitor)
+
+            monitor.phase("drawing")
+            drawn = workers.map(draw, chains)
+            monitor.phase("done")
+        failure = messages.verdict(solution) or draws.spoilt(drawn)
+        samples = [problem.samples(d.positions, p.field) for d, p in zip(drawn, paths, strict=True)]
+        positions, statistics = stack(drawn)
+        fit = Fit(
+            problem=problem,
+            paths=paths,
+            checks=[messages.report(chain) for chain in solution.chains],
+            others=solution.others,
+            positions=positions,
+            samples=stack(samples),
+            statistics=statistics,
+            rng_key=rng_key,
+            settings=self._settings(),
+            failure=failure,
+        )
+        self.complain(failure, fit)
+        return fit
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], point: Any = None) -> Problem:
+        """Trace the model on its arguments. ``point`` is an unconstrained starting point."""
+        if self._model is not None:
+            call = Call(self._model, args, kwargs)
+            problem = lowering.from_model(call, self.temperature, self.init_strategy)
+            problem = problem if point is None else lowering.starting_at(problem, point)
+        elif point is None or self._potential_fn is None:
+            raise ValueError("potential_fn needs MCMC(VPSA(...)).run(key, init_params=...).")
+        else:
+            problem = lowering.from_potential(self._potential_fn, point, self.temperature)
+        if self.start is not None:
+            points = lowering.unconstrained(problem, self.start.samples, "start")
+            if not (inside := np.isfinite(points).all(1)).any():
+                raise ValueError("The draws of start all lie outside this model's support.")
+            problem = dataclasses.replace(problem, branch=points[inside])
+        init = getattr(self.dynamics, "init", None)
+        return problem if init is None else lowering.starting_from(problem, init)
+
+    def complain(self, failure: str | None, fit: Fit | None = None) -> None:
+        """Raise or warn about a failed check, as ``on_failure`` says."""
+        if failure and self.on_failure == "raise":
+            raise ConvergenceError(failure, fit)
+        if failure:
+            warnings.warn(failure, ConvergenceWarning, stacklevel=3)
+
+    def _settings(self) -> dict[str, Any]:
+        options = {
+            name: value if isinstance(value, str) else np.asarray(value).tolist()
+            for name, value in vars(self.dynamics).items()
+            if value is not None and not callable(value)
+        }
+        return {"dynamics": type(self.dynamics).__name__, "temperature": self.temperature} | options

@@ -1,0 +1,1 @@
+"""What every solver stands on: the target, fields, clouds and replay. No NumPyro here."""

@@ -1,0 +1,61 @@
+"""A weighted cloud of virtual particles."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# Single precision is slow on subnormal numbers, so smaller weights count as zero.
+_LEAST_LOG_WEIGHT = -60.0
+
+
+class Cloud(NamedTuple):
+    """N particles, with their energies ``e / τ``. The weights have mean one."""
+
+    position: np.ndarray  # (N, d)
+    gradient: np.ndarray  # (N, d)
+    energy: np.ndarray  # (N,)
+    log_weight: np.ndarray  # (N,)
+
+    @property
+    def size(self) -> int:
+        return len(self.position)
+
+    @property
+    def weight(self) -> np.ndarray:
+        return weights(self.log_weight)
+
+    def take(self, rows: np.ndarray) -> "Cloud":
+        """Those particles, with equal weights."""
+        rows_of = (leaf[rows] for leaf in (self.position, self.gradient, self.energy))
+        return Cloud(*rows_of, np.zeros(len(rows)))
+
+    def resampled(self, rng: np.random.Generator, count: int) -> "Cloud":
+        return self.take(resample(rng, self.weight, count))
+
+
+def log_mean_exp(logs: np.ndarray) -> float:
+    """``log mean exp``, without overflow."""
+    peak = logs.max()
+    return float(peak + np.log(np.mean(np.exp(logs - peak))))
+
+
+def weights(log_weight: np.ndarray) -> np.ndarray:
+    """Weights of mean one."""
+    logs = log_weight - log_mean_exp(log_weight)
+    return np.where(logs > _LEAST_LOG_WEIGHT, np.exp(logs), 0.0)
+
+
+def efficiency(log_weight: np.ndarray) -> float:
+    """The effective sample size, as a share of the particles."""
+    return float(1 / np.mean(weights(log_weight) ** 2))
+
+
+def resample(rng: np.random.Generator, weight: np.ndarray, count: int) -> np.ndarray:
+    """Systematic resampling: row i appears ``count · wᵢ / Σw`` times, rounded up or down.
+
+    Copies of a row are adjacent, and rows come in random order.
+    """
+    order = rng.permutation(len(weight))
+    cumulative = weight[order].cumsum()
+    marks = (np.arange(count) + 1 - rng.random()) / count * cumulative[-1]
+    return order[np.searchsorted(cumulative, marks)]

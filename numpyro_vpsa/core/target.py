@@ -1,0 +1,253 @@
+"""The potential that one particle feels in a frozen field, in plain JAX.
+
+With ``x`` unconstrained, means ``m``, their dual ``g`` and landmarks ``z``::
+
+    e(x) = U(x, m) + g · φ(x, m) + Σⱼ aⱼ W(x, zⱼ) − τ log |det J(x)|
+
+The particle's law in that field is ``exp(−e / τ) / Z``.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .arrays import Array
+from .field import Field
+from .layout import Layout
+from .program import Program, ignoring_stop_gradient
+from .replay import block_size
+from .warp import Warp
+
+POSITION, MEANS, BATCH_KEY = 0, 1, 4  # places among the program's arguments
+# This far above its mean a log feature grows linearly, so that a poor field digs no deep well.
+_LOG_CAP = 15.0
+
+
+class Kind(StrEnum):
+    """What the program computes for a site. Its outputs are named ``(kind, site)``.
+
+    The program takes ``(x, m, y, m_y, batch_key)``: a particle's unconstrained position, the
+    means it sees, the same for a second particle, and the key of a minibatch.
+    """
+
+    ENERGY = "energy"  # −log p, summed
+    JACOBIAN = "jacobian"  # log |det| at x, over all latents
+    FEATURE = "feature"  # the value φ(x, m) given to a mean_field
+    PAIR = "pair"  # W(x, y)
+    CLOSURE = "closure"  # W(y, y), which must not depend on x
+    VALUE = "value"  # a constrained latent or a deterministic site
+    OBSERVED = "observed"  # the data
+    LIKELIHOOD = "likelihood"  # their pointwise log density
+    SUPPORTED = "supported"  # whether they lie in the support
+
+
+Output = tuple[Kind, str]
+JACOBIAN: Output = (Kind.JACOBIAN, "")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Target:
+    """A model's energy at a temperature. Methods take one particle; callers vectorise them."""
+
+    program: Program
+    temperature: float
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    # Halves the cost of pairs. The default dynamics sets it once it has checked it.
+    symmetric: bool = dataclasses.field(default=False, metadata={"static": True})
+    warp: Warp | None = None  # with one, every position here is in its coordinates
+
+    @property
+    def dimension(self) -> int:
+        return self.layout.latents.size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.program.scalars.dtype
+
+    @property
+    def is_log(self) -> np.ndarray:
+        return self.layout.means.flags(self.layout.log_means)
+
+    @property
+    def coupled(self) -> bool:
+        """Whether ``e`` depends on the means other than through their dual."""
+        return any(self.program.reads(output, MEANS) for output in self._forces())
+
+    @property
+    def simulated(self) -> bool:
+        """Whether ``e`` depends on the field's ``batch_key``."""
+        return any(self.program.reads(output, BATCH_KEY) for output in self._forces())
+
+    @property
+    def has_own_data(self) -> bool:
+        """Whether ``field.data_weight`` has anything to multiply."""
+        return any(map(self._is_data, self._own_sites()))
+
+    @property
+    def nesting(self) -> int:
+        """An upper bound on the length of any chain of means that feed each other."""
+        return 1 + sum(self.program.reads(name, MEANS) for name in self.outputs(Kind.FEATURE))
+
+    @property
+    def width(self) -> int:
+        """The largest array in one particle's energy, as a measure of its cost."""
+        outputs = [*self.outputs(Kind.ENERGY), *self.outputs(Kind.FEATURE)]
+        return self.program.width(outputs, POSITION)
+
+    def block(self, count: int = 0) -> int:
+        """Particles per compiled call, when there are ``count`` to move."""
+        return block_size(self.width, count)
+
+    def outputs(self, kind: Kind) -> tuple[Output, ...]:
+        return self.program.outputs(kind)
+
+    def empty_field(self, chunks: int = 1, chunk_size: int = 1) -> Field:
+        """A field that exerts no force."""
+        zeros = np.zeros(self.layout.means.size, self.dtype)
+        shape = (chunks, chunk_size) if self.layout.pairs else (1, 0)
+        return Field(
+            mean=zeros + self.is_log,
+            dual=zeros,
+            offset=zeros,
+            landmarks=np.zeros((*shape, self.dimension), self.dtype),
+            weights=np.zeros(shape, self.dtype),
+            chunks=np.zeros((), np.int32),
+            tether=np.zeros(self.dimension, self.dtype),
+            data_weight=np.ones((), self.dtype),
+            batch_key=np.zeros(2, np.uint32),
+        )
+
+    def means(self, field: Field) -> Array:
+        """What the model's ``mean_field`` calls return, packed."""
+        if not self.layout.log_means:
+            return field.mean
+        logs = field.offset + jnp.log(jnp.where(self.is_log, field.mean, 1.0))
+        return jnp.where(self.is_log, logs, field.mean)
+
+    def evaluate(self, outputs: Iterable[Output], x: Array, field: Field) -> dict[Any, jax.Array]:
+        """Outputs of the program that concern one particle."""
+        m = self.means(field)
+        return self.program(outputs, self._unwarped(x), m, None, None, field.batch_key)
+
+    def features(self, x: Array, field: Field) -> jax.Array:
+        """``φ(x, m)`` as the model gave it, shaped ``(M,)``."""
+        return self._packed(self.evaluate(self.outputs(Kind.FEATURE), x, field))
+
+    def pair(self, x: Array, y: Array, field: Field) -> jax.Array:
+        """The symmetric part of ``W(x, y)``, summed over sites. Its dual comes through x alone."""
+        x, y, m = self._unwarped(x), self._unwarped(y), self.means(field)
+        fixed = jax.lax.stop_gradient(m)
+        orders = [(x, m, y, fixed), (y, fixed, x, m)][: 1 if self.symmetric else 2]
+        terms = [
+            term
+            for order in orders
+            for term in self.program(self.outputs(Kind.PAIR), *order, field.batch_key).values()
+        ]
+        return sum(terms[1:], terms[0]) / len(orders)
+
+    def level(self, x: Array, field: Field) -> jax.Array:
+        """``U(x, m)`` in full, with the terms that exert no force."""
+        return _total(self.evaluate(self.outputs(Kind.ENERGY), x, field).values())
+
+    def loss(self, field: Field) -> jax.Array:
+        """The terms of ``U`` that depend on the means alone, which ``e`` leaves out."""
+        outputs = set(self.outputs(Kind.ENERGY)) - set(self._own_sites())
+        return _total(self.evaluate(outputs, jnp.zeros(self.dimension), field).values())
+
+    def data_energy(self, x: Array, field: Field) -> jax.Array:
+        """The part of ``e`` that ``field.data_weight`` multiplies."""
+        return _total(self.evaluate(filter(self._is_data, self._own_sites()), x, field).values())
+
+    def value_and_grad(self, x: Array, field: Field) -> tuple[jax.Array, jax.Array]:
+        """``e(x)`` and its gradient."""
+        return self._derive(x, lambda point: (point, field), self._own_sites())
+
+    def dual(self, x: Array, field: Field, beta: Array | float = 1.0) -> jax.Array:
+        """``∂e/∂m``, whose population mean is ``g``. ``beta`` scales the part from ``U``."""
+        sites = self.outputs(Kind.ENERGY)
+        return self._derive(field.mean, lambda m: (x, field._replace(mean=m)), sites, beta)[1]
+
+    def response(self, x: Array, field: Field) -> jax.Array:
+        """How ``e(x)`` really changes with ``m``, which ``stop_gradient`` hides from ``g``."""
+        return self._derive(
+            field.mean,
+            lambda m: (x, field._replace(mean=m)),
+            self._own_sites(),
+            wrap=ignoring_stop_gradient,
+        )[1]
+
+    def linear(self, features: jax.Array, field: Field) -> jax.Array:
+        """Features in the units of ``field.mean``."""
+        if not self.layout.log_means:
+            return features
+        logs = jnp.where(self.is_log, features - field.offset, 0.0)
+        capped = jnp.minimum(logs, _LOG_CAP)
+        return jnp.where(self.is_log, jnp.exp(capped) * (1 + logs - capped), features)
+
+    def _derive(
+        self,
+        argument: Array,
+        place: Callable[[Any], tuple[Array, Field]],
+        sites: tuple[Output, ...],
+        beta: Array | float | None = None,
+        wrap: Callable[[Any], Any] = lambda function: function,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Differentiate ``e`` with respect to the part of ``(x, field)`` that ``place`` sets."""
+        field = place(argument)[1]
+
+        def one_body(argument: Array) -> jax.Array:
+            x, field = place(argument)
+            outputs = self.evaluate([*sites, *self.outputs(Kind.FEATURE), JACOBIAN], x, field)
+            prior = _total(outputs[site] for site in sites if not self._is_data(site))
+            data = _total(outputs[site] for site in sites if self._is_data(site))
+            value = prior + field.data_weight * data if beta is None else beta * (prior + data)
+            value -= self.temperature * outputs[JACOBIAN]
+            if self.warp is not None:
+                value -= self.temperature * self.warp.log_jacobian(x)
+            if self.layout.interacting:
+                value += jnp.sum(field.tether * x**2) / 2
+            if self.layout.means.size:
+                value += jnp.sum(field.dual * self.linear(self._packed(outputs), field))
+            return value
+
+        def add_chunk(chunk: jax.Array, total: Any) -> Any:
+            def pairs(argument: Array) -> jax.Array:
+                x, field = place(argument)
+                energies = jax.vmap(lambda z: self.pair(x, z, field))(field.landmarks[chunk])
+                return jnp.sum(field.weights[chunk] * energies)
+
+            return jax.tree.map(jnp.add, total, jax.value_and_grad(wrap(pairs))(argument))
+
+        total = jax.value_and_grad(wrap(one_body))(argument)
+        if not self.layout.pairs:
+            return total
+        return jax.lax.fori_loop(0, field.chunks, add_chunk, total)
+
+    def _unwarped(self, x: Array) -> Array:
+        return x if self.warp is None else self.warp(x)
+
+    def _is_data(self, site: Output) -> bool:
+        return self.layout.interacting and site[1] not in self.layout.latents.names
+
+    def _own_sites(self) -> tuple[Output, ...]:
+        """A loss of the means alone is a large constant that would drown float32 differences."""
+        sites, means = self.outputs(Kind.ENERGY), self.layout.means.size
+        return tuple(site for site in sites if not means or self.program.reads(site, POSITION))
+
+    def _forces(self) -> list[Output]:
+        return [*self._own_sites(), *self.outputs(Kind.FEATURE), *self.outputs(Kind.PAIR)]
+
+    def _packed(self, outputs: dict[Any, jax.Array]) -> jax.Array:
+        means = self.layout.means
+        return means.pack({name: outputs[Kind.FEATURE, name] for name in means.names})
+
+
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+    return sum(terms, jnp.zeros(()))

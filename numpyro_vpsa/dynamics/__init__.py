@@ -1,1 +1,0 @@
-"""The choices of `update` and `move` that run on the engine."""

@@ -1,0 +1,1 @@
+"""From NumPyro models to targets. The only home of NumPyro's handlers."""

@@ -1,0 +1,1 @@
+"""Markov moves of one particle in a frozen field, and their tuning."""

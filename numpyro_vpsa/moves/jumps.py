@@ -1,0 +1,211 @@
+"""Normalised laws fitted to a cloud: where tempering starts, and what jumps are drawn from.
+
+Jumps cross barriers that no trajectory would, so separated modes get their true weights
+and not the weights of their basins.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import gammaln
+
+from ..core.arrays import Array
+from .metric import Metric
+
+MIXTURE_LIMIT = 64  # dimensions; above it a cloud is too small to fit several covariances
+# Weights of the safeguards: the optima, and a Gaussian and a Cauchy law around the whole cloud.
+_OPTIMA_WEIGHT, WIDE_WEIGHT, _CAUCHY_WEIGHT = 0.1, 0.03, 0.02
+_WIDENING = 2.0  # of those last two, so that they outlast the cloud's own tails
+_FLOOR = 0.1  # of the weight is spread evenly, so that a small cluster is still proposed
+_EM_STEPS = 3  # more improve the jumps' acceptance by too little to pay
+_FIT_POINTS = 1024  # likewise
+_FAR_SEEDS = 16  # clusters found by distance alone, however small they are
+_SLOTS = 8  # places for optima come in multiples of this, so that few shapes are compiled
+_LEAST_RADIUS = 1e-6  # of the Cauchy's divisor, which keeps its draws finite
+
+
+class Components(NamedTuple):
+    """Gaussians: weights ``(K,)``, means ``(K, d)`` and covariance factors ``(K, d, d)``."""
+
+    weights: np.ndarray
+    means: np.ndarray
+    factors: np.ndarray
+
+    @staticmethod
+    def none(dimension: int) -> "Components":
+        return Components(
+            np.zeros(0), np.zeros((0, dimension)), np.zeros((0, dimension, dimension))
+        )
+
+
+class Mixture(NamedTuple):
+    """K − 1 Gaussians and a Cauchy law, laid out so that a density takes one matrix product."""
+
+    centre: np.ndarray  # (d,)
+    thresholds: np.ndarray  # (K − 1,), cumulative weights
+    log_heights: np.ndarray  # (K,), as if all were Gaussian
+    means: np.ndarray  # (d, K), relative to the centre
+    factors: np.ndarray  # (d, d K)
+    whitened_means: np.ndarray  # (d, K)
+    whiteners: np.ndarray  # (d, d K)
+
+    def draw(self, normal: jax.Array, choice: jax.Array) -> jax.Array:
+        """A draw, from d normal variates and a uniform one."""
+        beyond = (choice - self.thresholds[-1]) / (1 - self.thresholds[-1])
+        level = jnp.clip(beyond, _LEAST_RADIUS, 1 - _LEAST_RADIUS)
+        normal /= jnp.where(beyond > 0, 2**0.5 * jax.lax.erf_inv(level), 1.0)
+        draws = self.means + (normal @ self.factors).reshape(self.means.shape)
+        return self.centre + jnp.take(draws, jnp.sum(choice > self.thresholds), 1, mode="clip")
+
+    def log_density(self, x: Array) -> jax.Array:
+        gaps = ((x - self.centre) @ self.whiteners).reshape(self.means.shape) - self.whitened_means
+        squares, half = jnp.sum(gaps**2, 0), (len(self.centre) + 1) / 2
+        height = gammaln(half) + (half - 0.5) * np.log(2) - np.log(np.pi) / 2
+        cauchy = height - half * jnp.log1p(squares[-1])
+        is_last = np.arange(len(squares)) == len(squares) - 1
+        return jax.nn.logsumexp(self.log_heights + jnp.where(is_last, cauchy, -squares / 2))
+
+
+class Gaussian(NamedTuple):
+    """``centre + L z``, with the factor of a metric."""
+
+    centre: np.ndarray  # (d,)
+    metric: Metric
+    inverse_core: np.ndarray
+    log_height: np.ndarray  # ()
+
+    @staticmethod
+    def of(centre: np.ndarray, metric: Metric) -> "Gaussian":
+        core, dtype = metric.core.astype(float), metric.scale.dtype
+        volume = np.log(metric.scale.astype(float)).sum() + np.linalg.slogdet(core)[1]
+        height = np.asarray(-volume - len(centre) * np.log(2 * np.pi) / 2, dtype)
+        return Gaussian(centre.astype(dtype), metric, np.linalg.inv(core).astype(dtype), height)
+
+    def draw(self, normal: jax.Array, choice: jax.Array) -> Array:
+        return self.centre + self.metric.velocity(normal)
+
+    def log_density(self, x: Array) -> jax.Array:
+        z = self.metric.apply((x - self.centre) / self.metric.scale, self.inverse_core.T)
+        return self.log_height - jnp.sum(z**2) / 2
+
+
+Reference = Mixture | Gaussian
+
+
+def component_count(dimension: int) -> int:
+    """The most that are fitted to a cloud. Each costs d² at every jump."""
+    return 22 if dimension <= 8 else 6 if dimension <= 24 else 2
+
+
+def unit_reference(metric: Metric) -> Reference:
+    """One of the right shape, so that moves without jumps share the compiled code."""
+    size = len(metric.scale)
+    if size > MIXTURE_LIMIT:
+        return Gaussian.of(np.zeros(size), metric)
+    unit = Components(np.ones(1), np.zeros((1, size)), np.eye(size)[None])
+    return _lay_out(unit, 0, WIDE_WEIGHT, metric.scale.dtype)
+
+
+def fit_reference(
+    points: np.ndarray,
+    gradients: np.ndarray,
+    metric: Metric,
+    optima: Components,
+    wide: float = WIDE_WEIGHT,
+) -> Reference:
+    """Fit equally weighted points, and keep the ``optima`` as they are but for their weights.
+
+    A share ``wide`` goes to a Gaussian that is wider than all of them.
+    """
+    size = points.shape[1]
+    if size > MIXTURE_LIMIT:
+        # On a Gaussian, one Newton step from the points' mean is the exact centre.
+        step = metric.velocity(metric.force(gradients.mean(0, float)))
+        return Gaussian.of(points.mean(0, float) - step, metric)
+    room = 12 + 2 * size**2  # points that a component needs
+    count = int(np.clip(len(points) // room, 2, component_count(size)))
+    rows = slice(None, None, max(1, len(points) // max(_FIT_POINTS, 2 * count * room)))
+    fitted = _fit_components(points[rows], metric, count, optima)
+    return _lay_out(fitted, len(optima.weights), wide, metric.scale.dtype)
+
+
+def spread_out(points: np.ndarray, count: int) -> np.ndarray:
+    """Indices of ``count`` centred points, each the farthest from those before it."""
+    norms = np.sum(points**2, 1)
+    chosen, distances = [int(norms.argmin())], np.full(len(points), np.inf)
+    for _ in range(count - 1):
+        last = chosen[-1]
+        distances = np.minimum(distances, norms + norms[last] - 2 * (points @ points[last]))
+        chosen.append(int(distances.argmax()))
+    return np.array(chosen)
+
+
+def _fit_components(
+    points: np.ndarray, metric: Metric, count: int, optima: Components
+) -> Components:
+    """A few steps of EM in whitened coordinates. The optima come last."""
+    size, centre = points.shape[1], points.mean(0, float)
+    root = metric.scale[:, None].astype(float) * metric.core
+    y = metric.whiten(points)
+    kept = np.linalg.solve(root, (optima.means - centre).T).T, np.linalg.solve(root, optima.factors)
+    kept_logs = _log_densities(y.T - kept[0][:, :, None], kept[1])
+    far = min(count, _FAR_SEEDS)
+    seeds = y[np.r_[spread_out(y, far), np.linspace(0, len(y) - 1, count - far).astype(int)]]
+    nearest = np.argmax(y @ seeds.T - np.sum(seeds**2, 1) / 2, 1)
+    shares = (nearest == np.arange(count)[:, None]) + 1e-9
+    totals = np.r_[shares.sum(1), len(y) * optima.weights]
+    prior = 1 + size**2 / 8  # pseudo-points, with the width of a well
+    for remaining in range(_EM_STEPS, -1, -1):
+        own, counts = shares[:count], totals[:count, None, None]
+        means = own @ y / counts[:, 0]
+        gaps = y.T - means[:, :, None]
+        scatter = (gaps * own[:, None]) @ gaps.mT + prior * np.eye(size)
+        factors = np.linalg.cholesky(scatter / (counts + prior))
+        if remaining:
+            logs = np.vstack([_log_densities(gaps, factors), kept_logs]) + np.log(totals)[:, None]
+            shares = np.exp(logs - logs.max(0))
+            shares = shares / shares.sum(0) + 1e-9
+            totals = shares.sum(1)
+    weights = totals / len(y) + _FLOOR / len(totals)
+    weights[count:] += _OPTIMA_WEIGHT * optima.weights
+    return Components(
+        weights / weights.sum(),
+        np.vstack([centre + means @ root.T, optima.means]),
+        np.concatenate([root @ factors, optima.factors]),
+    )
+
+
+def _log_densities(gaps: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """``(K, n)``, up to a constant, from each point's gap to each mean, ``(K, d, n)``."""
+    squares = np.sum((np.linalg.inv(factors) @ gaps) ** 2, 1)
+    return -np.linalg.slogdet(factors)[1][:, None] - squares / 2
+
+
+def _lay_out(parts: Components, optima: int, wide: float, dtype: np.dtype) -> Mixture:
+    """Add the two wide components, and fill a fixed number of places."""
+    centre = (parts.weights @ parts.means).astype(dtype)
+    gaps, size = parts.means - centre, len(centre)
+    # A QR factor of the stacked roots is a factor of the covariance that cannot fail to exist.
+    roots = np.concatenate([parts.factors, gaps[:, :, None]], 2).mT
+    spread = np.linalg.qr((roots * parts.weights[:, None, None] ** 0.5).reshape(-1, size), "r").T
+    safeguards = [wide, _CAUCHY_WEIGHT]
+    weights = np.r_[(1 - sum(safeguards)) * parts.weights, safeguards]
+    means = np.vstack([gaps, np.zeros((2, size))])
+    factors = np.concatenate([parts.factors, [_WIDENING * spread] * 2])
+    # Splitting the Gaussians into copies fills the places.
+    places = component_count(size) + _SLOTS * max(1, -(-optima // _SLOTS)) + 1
+    rows = np.r_[np.arange(places) % (len(weights) - 1), len(weights) - 1]
+    weights, means, factors = (weights / np.bincount(rows))[rows], means[rows], factors[rows]
+    inverses = np.linalg.inv(factors)
+    arrays = (
+        centre,
+        weights.cumsum()[:-1],
+        np.log(weights) - np.linalg.slogdet(factors)[1] - size * np.log(2 * np.pi) / 2,
+        means.T,
+        factors.T.reshape(size, -1),
+        np.einsum("kij,kj->ik", inverses, means),
+        inverses.T.reshape(size, -1),
+    )
+    return Mixture(*(np.ascontiguousarray(array, dtype) for array in arrays))

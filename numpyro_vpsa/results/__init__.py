@@ -1,0 +1,1 @@
+"""Reading, predicting with and saving a fit."""

@@ -1,0 +1,251 @@
+"""Run a fitted model at new arguments."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from ..core import replay
+from ..core.arguments import require_memory
+from ..core.arrays import KEY, Arrays, vector
+from ..core.empirical import features_in_blocks
+from ..core.field import Field
+from ..core.layout import Packing
+from ..core.problem import Call
+from ..core.program import Program, jit_quickly, stage
+from ..core.target import Kind
+from ..modelling import trace
+from ..modelling.scores import PredictiveModel, Units
+from ..moves.metric import leading_axes
+from .record import Record
+from .summary import require_probability
+
+_FEATURES = Kind.FEATURE, ""  # all of them, packed
+_CALIBRATION_FLOATS = 2**24  # of features, which bounds the memory
+_CALIBRATION_RANK, _PARTICLES_EACH = 128, 16  # more directions than these would fit noise
+_CALIBRATION_CUT = 1e-2  # of the largest singular value, likewise
+_UNITS_AT_ONCE = 1024  # which bounds the memory of their weights
+
+
+class _Forward:
+    """The model at new arguments, with the fitted latents given and other sites drawn."""
+
+    def __init__(
+        self, fit: Record, args: tuple[Any, ...], kwargs: dict[str, Any], scoring: bool = False
+    ) -> None:
+        assert fit.problem.call is not None
+        self.fit, fitted = fit, fit.problem.call.model
+        self.transform = fitted if isinstance(fitted, PredictiveModel) else None
+        call = Call(self.transform.model if self.transform else fitted, args, kwargs)
+        latents = fit.problem.target.layout.latents
+
+        def discover(x: jax.Array, key: jax.Array) -> None:
+            run = trace.run_forward(call, latents.unpack(x), {}, key)
+            self.means = Packing(tuple((name, m["value"].shape) for name, m in run.fields.items()))
+            self.is_log = self.means.flags(tuple(n for n, m in run.fields.items() if m["log"]))
+            self.units = Units.of(
+                run.sites, latents.names, self.transform.unit if self.transform else None
+            )
+            trace.require_same_latents(run, dict(latents.shapes))
+            for name, site in run.sites.items():
+                if scoring and trace.is_latent(site) and name not in latents.names:
+                    raise ValueError(
+                        f"Site {name!r} has no data to score. Pass the held-out observations."
+                    )
+
+        def outputs(x: jax.Array, m: jax.Array, key: jax.Array) -> dict[Any, Any]:
+            run = trace.run_forward(call, latents.unpack(x), self.means.unpack(m), key)
+            results = {_FEATURES: self.means.pack({n: m["value"] for n, m in run.fields.items()})}
+            scores = {
+                n: s["fn"].log_prob(s["value"])
+                for n, s in run.sites.items()
+                if trace.is_observation(s)
+            }
+            results |= {
+                (Kind.LIKELIHOOD, name): v for name, v in self.units.combine(scores).items()
+            }
+            for name, site in run.sites.items():
+                if name not in latents.names and trace.is_predicted(site):
+                    results[Kind.VALUE, name] = jax.numpy.asarray(site["value"])
+            return results
+
+        jax.eval_shape(discover, vector(latents.size), KEY)
+        self.program = stage(outputs, vector(latents.size), vector(self.means.size), KEY)
+
+    def blocks(self, kind: Kind, x: np.ndarray, means: np.ndarray, stream: np.ndarray) -> Any:
+        """Yield the outputs of a kind for blocks of positions."""
+        names = self.program.outputs(kind)
+        block = replay.block_size(self.program.width(names, 0))
+        rows = (x, np.arange(len(x), dtype=np.uint32))
+        for results in replay.in_blocks(
+            lambda r: _run(self.program, *r, means, stream, names), rows, block
+        ):
+            yield {name: value for (_, name), value in results.items()}
+
+    def chains(self) -> Any:
+        """Yield each chain's draws and its means at the new arguments."""
+        for positions, path in zip(self.fit.positions, self.fit.paths, strict=True):
+            means = np.zeros(self.means.size, positions.dtype)
+            if self.means.size:
+                population, weights = path.population()
+                weights = _calibrated(self.fit, population, weights / len(weights), path.field)
+                for _ in range(self.fit.problem.target.nesting):
+                    means = self._average(population, weights, means)
+            yield positions, means
+
+    def _average(
+        self, population: np.ndarray, weights: np.ndarray, means: np.ndarray
+    ) -> np.ndarray:
+        linear, logs, start = 0.0, -np.inf, 0
+        for block in self.blocks(Kind.FEATURE, population, means, np.zeros(2, np.uint32)):
+            features = block[""]
+            shares = weights[start : start + len(features)]
+            linear += shares @ np.where(self.is_log, 0, features)
+            if self.is_log.any():
+                logs = np.logaddexp(logs, logsumexp(features, 0, np.maximum(shares, 0)[:, None]))
+            start += len(features)
+        return np.where(self.is_log, logs, linear).astype(means.dtype)
+
+
+def predict(
+    fit: Record, rng: np.random.Generator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arrays:
+    """One forward run per draw."""
+    forward, chains = _Forward(fit, args, kwargs), []
+    count = fit.positions.shape[0] * fit.positions.shape[1]
+    size = forward.program.size(forward.program.outputs(Kind.VALUE)) + 4 * forward.means.size
+    require_memory(f"Predictions for {count:,} draws", 2 * count * size)
+    for positions, means in forward.chains():
+        sites = replay.join(forward.blocks(Kind.VALUE, positions, means, replay.new_stream(rng)))
+        if forward.transform:
+            sites = forward.units.shuffle(sites, rng)
+        repeated = np.broadcast_to(means, (len(positions), means.size))
+        chains.append(sites | forward.means.unpack(repeated))
+    return replay.join(chains)
+
+
+def log_predictive_density(fit: Record, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arrays:
+    """The log of each observation's likelihood, averaged over all draws."""
+    _require_pointwise(fit)
+    forward, count = _Forward(fit, args, kwargs, scoring=True), 0
+    totals: Arrays = {}
+    if not forward.program.outputs(Kind.LIKELIHOOD):
+        raise ValueError("The model observes nothing at these arguments. Pass the held-out data.")
+    for positions, means in forward.chains():
+        count += len(positions)
+        for block in forward.blocks(Kind.LIKELIHOOD, positions, means, np.zeros(2, np.uint32)):
+            totals = {
+                n: np.logaddexp(totals.get(n, -np.inf), logsumexp(v, 0)) for n, v in block.items()
+            }
+    for name, total in totals.items():
+        if np.isnan(total).any():
+            raise ValueError(
+                f"The log density of site {name!r} is NaN. Check the held-out data for NaN."
+            )
+    return {name: total - np.float32(np.log(count)) for name, total in totals.items()}
+
+
+def pointwise_log_likelihood(fit: Record) -> Arrays:
+    """The log likelihood of the fitted data, shaped ``(chains, draws, ...)``."""
+    _require_pointwise(fit)
+    problem = fit.problem
+    if problem.target.layout.interacting or problem.target.layout.subsampled:
+        raise ValueError(
+            "log_likelihood needs an ordinary model without subsampling. A population's draws are "
+            "no posterior, so loo does not apply: use fit.log_predictive_density on held-out data."
+        )
+    size = problem.target.program.size(problem.target.program.outputs(Kind.LIKELIHOOD))
+    shape = fit.positions.shape[:2]
+    require_memory("The pointwise log likelihood", shape[0] * shape[1] * size)
+    values = problem.values(
+        Kind.LIKELIHOOD, fit.positions.reshape(-1, fit.positions.shape[2]), fit.paths[0].field
+    )
+    return {name: rows.reshape(*shape, *rows.shape[1:]) for name, rows in values.items()}
+
+
+def unit_posteriors(fit: Record, prob: float) -> dict[str, Arrays]:
+    """Reweight the draws by each unit's likelihood."""
+    require_probability(prob)
+    call = fit.problem.call
+    if call is None or not isinstance(call.model, PredictiveModel) or call.model.score != "log":
+        raise ValueError(
+            "unit_posteriors needs a fit of predictively_oriented(model, score='log')."
+        )
+    forward = _Forward(fit, call.args, dict(call.kwargs), scoring=True)
+    if len(groups := forward.program.outputs(Kind.LIKELIHOOD)) != 1:
+        names = [name for _, name in groups]
+        raise ValueError(f"Sites {names} make separate units. Join them with unit='plate name'.")
+    positions = fit.positions.reshape(-1, fit.positions.shape[2])
+    empty = np.zeros(0, positions.dtype)
+    (scores,) = replay.join(
+        forward.blocks(Kind.LIKELIHOOD, positions, empty, np.zeros(2, np.uint32))
+    ).values()
+    units, scores = scores.shape[1:], scores.reshape(len(positions), -1)
+    results = {}
+    for name in fit.problem.target.layout.latents.names:
+        shape = fit.samples[name].shape[2:]
+        values = fit.samples[name].reshape(len(positions), -1).astype(float)
+        parts = [
+            _weighted(values, softmax(scores[:, i : i + _UNITS_AT_ONCE].astype(float), 0), prob)
+            for i in range(0, scores.shape[1], _UNITS_AT_ONCE)
+        ]
+        results[name] = {
+            key: rows.reshape(units + shape) for key, rows in replay.join(parts).items()
+        }
+    return results
+
+
+def _require_pointwise(fit: Record) -> None:
+    if fit.problem.target.layout.enumeration_dim is not None:
+        raise ValueError(
+            "A model with enumerated sites has no pointwise likelihood. Sum those sites out "
+            "in the model, with MixtureSameFamily for instance."
+        )
+
+
+def _weighted(values: np.ndarray, weights: np.ndarray, prob: float) -> Arrays:
+    """Summaries ``(units, k)`` of values ``(draws, k)`` under weights ``(draws, units)``."""
+    centred = values - values.mean(0)
+    shift = weights.T @ centred
+    bounds = []
+    for column in values.T:
+        order = np.argsort(column)
+        cumulative = weights[order].cumsum(0)
+        bounds.append(
+            [column[order[(cumulative >= (1 + side * prob) / 2).argmax(0)]] for side in (-1, 1)]
+        )
+    lower, upper = np.moveaxis(np.array(bounds), 0, -1)
+    sd = np.sqrt(np.maximum(weights.T @ centred**2 - shift**2, 0))
+    return {"mean": values.mean(0) + shift, "sd": sd, "lower": lower, "upper": upper}
+
+
+def _calibrated(fit: Record, points: np.ndarray, weights: np.ndarray, field: Field) -> np.ndarray:
+    """Nearby weights, of sum one, under which the points reproduce the fitted means.
+
+    The field can know those far better than its cloud does, and means at new inputs are
+    correlated with them.
+    """
+    target, count = fit.problem.target, len(points)
+    usable = np.flatnonzero(~target.is_log)
+    if not usable.size or target.layout.subsampled or np.isnan(fit.checks[0].field_error):
+        return weights
+    usable = usable[:: 1 + count * usable.size // _CALIBRATION_FLOATS]
+    gaps = np.vstack([rows[:, usable] for rows in features_in_blocks(target, field, points)])
+    gaps = gaps - field.mean[usable].astype(float)
+    spread = np.sqrt(np.maximum(weights @ gaps**2 - (weights @ gaps) ** 2, 0))
+    gaps = gaps[:, spread > 0] / spread[spread > 0]
+    root = np.sqrt(weights)[:, None]
+    if gaps.shape[1] > (rank := min(_CALIBRATION_RANK, count // _PARTICLES_EACH)):
+        gaps = gaps @ leading_axes(root * (gaps - weights @ gaps), rank)
+    centred = root * (gaps - weights @ gaps)
+    return weights - root[:, 0] * np.linalg.lstsq(centred.T, weights @ gaps, _CALIBRATION_CUT)[0]
+
+
+@jit_quickly(static_argnums=5)
+def _run(
+    program: Program, x: Any, indices: Any, means: Any, stream: Any, names: tuple[Any, ...]
+) -> Any:
+    return jax.vmap(lambda x, i: program(names, x, means, jax.random.fold_in(stream, i)))(
+        x, indices
+    )

@@ -1,0 +1,1 @@
+"""The dynamics, each of which turns a problem into paths."""

@@ -1,0 +1,237 @@
+"""Statistics of virtual particles, and the limits that they are held to."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+
+from ..core.cloud import Cloud, efficiency
+from ..core.layout import Layout
+from ..core.solution import Cause, Finding
+from ..core.target import Target
+from ..core.warp import unwarped
+from ..moves.metric import Metric, leading_axes
+from .state import Step
+
+# ---- The limits ----
+# A particle has forgotten its start when they correlate by less than this. The draws then keep
+# only that share of their cloud's own error.
+MEMORY = 0.15
+# The share of particles that may diverge within a mixing time, which is about the mass that is
+# out of reach. It is a tenth of what 4,000 draws can resolve.
+DIVERGENCE = 1.5e-3
+# Standard errors, beyond the largest expected by chance, at which a change or a gap is real.
+# A settled cloud exceeds it about once in a thousand checks.
+SIGNIFICANCE = 2.0
+# A Newton step is mere noise if it is within this many errors of zero: in any one probe, and in
+# its whole tilt. A tilt as small as the last changes no probe by more than the second order.
+EFFECT, TILT, SMALL_TILT = 4.0, 2.5, 0.1
+# The share of the descent's particles that may stay outside the cloud at a typical energy. One
+# or two are where a tail is long.
+STRAYS = 0.02
+# Rounding may change the energy by this much. Beyond it, rounding can pass for a wall.
+GRAIN = 0.4
+# A curvature of the free energy has to be this near zero, error included, to count as a symmetry.
+FLATNESS = 0.03
+# The error, in sd, that may be left in one chain where more work cannot remove it. The mean of
+# four chains then errs by about as much as 4,000 draws do.
+SHARED_ERROR = 0.035
+# The sd of the chains' free energies, over τ, above which some have missed wells that matter.
+FREE_ENERGIES = 1.0
+# Particles this far out have run off to infinity: squaring them overflows single precision.
+INFINITY = 1e15
+
+NO_SPREAD = 1e-6  # of a probe, which is of order one unless it is constant
+_LEAST_SAMPLES = 250  # fewer draws than this do not loosen the tolerance
+_SCALE_POINTS = 512  # enough to place and scale a probe
+_SOFTENING = 3.0  # sd, beyond which a probe grows only as a logarithm
+_TAIL_SHARE = 1 / 16  # of the mass in each tail that is watched
+_TAIL_LIMIT = 32  # columns; among more, some rare event would always seem to be remembered
+_MOST_COMPARED = 4096  # particles, which resolve a tenth of the memory's limit
+_OUTSIDE = 1.5  # times the cloud's half range, where a Gaussian leaves one particle in 10⁵
+_TYPICAL = 0.9  # the quantile of the cloud's energies
+_SPAN = 30  # mean deviations that a cloud's extremes may reach
+
+
+class Mixing(NamedTuple):
+    """How particles at the end of their moves compare with their starts."""
+
+    memory: float
+    remembered: Finding | None
+    drift: Finding | None
+
+
+def path_tolerance(num_samples: int) -> float:
+    """The error that a chain's draws may share, in sd: a third of their Monte Carlo error.
+
+    ArviZ cannot see such an error. At this size its 95% intervals still cover 93.7% of the time.
+    """
+    return 1 / (3 * np.sqrt(max(num_samples, _LEAST_SAMPLES)))
+
+
+def energy_margin(dimension: int) -> float:
+    """No difference in width makes up for a mode that lies this much higher in energy."""
+    return 25 + 5 * dimension
+
+
+def centre_and_scale(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's median, and half the width of the interval that a Gaussian's sd spans."""
+    sample = np.sort(points[:: max(1, len(points) // _SCALE_POINTS)], 0)
+    low, middle, high = sample[(len(sample) * np.array([0.16, 0.5, 0.84])).astype(int)]
+    return middle, np.where(high > low, (high - low) / 2, 1).astype(points.dtype)
+
+
+def probes(*batches: np.ndarray) -> list[np.ndarray]:
+    """Test functions, for each column: its robust z-score, the square of that, and its two tails.
+
+    The last batch sets the scale. Far out the score grows as a logarithm, so a heavy tail or a
+    small distant mode counts for much but a single particle does not dominate.
+    """
+    centre, scale = centre_and_scale(batches[-1])
+    scores = [
+        _SOFTENING * np.arcsinh(((batch - centre) / (_SOFTENING * scale)).astype(np.float32))
+        for batch in batches
+    ]
+    if len(centre) > _TAIL_LIMIT:
+        return [np.hstack([z, z**2]) for z in scores]
+    sample = np.sort(scores[-1][:: max(1, len(scores[-1]) // _SCALE_POINTS)], 0)
+    tail = int(_TAIL_SHARE * len(sample))
+    return [np.hstack([z, z**2, z < sample[tail], z > sample[-1 - tail]]) for z in scores]
+
+
+def mixing(start: np.ndarray, end: np.ndarray, distinct: float, layout: Layout) -> Mixing:
+    """Test that particles have forgotten their start, and that their law has stopped moving.
+
+    Rows are particles, worth ``distinct`` independent ones. Columns after the coordinates are
+    any other functions to watch.
+    """
+    before, after = probes(start, end)
+    columns, extreme = start.shape[1], _expected_maximum(before.shape[1])
+    memories = np.abs(np.einsum("ij,ij->j", _standardised(before), _standardised(after))) / len(end)
+    memories[np.tile((start == end).all(0), len(memories) // columns)] = 1.0
+    memory, limit = float(memories.max()), MEMORY + extreme / np.sqrt(len(end))
+    change = after - before
+    spread = np.maximum(change.std(0), after.std(0)) + NO_SPREAD
+    drifts = np.abs(change.mean(0)) / spread * np.sqrt(min(distinct, len(end)))
+    return Mixing(
+        memory,
+        _finding(Cause.MEMORY, memories, limit, layout, columns),
+        _finding(Cause.DRIFT, drifts, extreme + SIGNIFICANCE, layout, columns),
+    )
+
+
+def watched(starts: Cloud, ends: Cloud, metric: Metric) -> list[np.ndarray]:
+    """Before and after some moves: the coordinates, the widest direction, and the energy."""
+    rows = slice(None, None, max(1, starts.size // _MOST_COMPARED))
+    points = [starts.position[rows], ends.position[rows]]
+    whitened = np.split(metric.whiten(np.vstack(points)), 2)
+    # Each half finds the direction for the other, as one fitted to noise would seem slow.
+    half = len(points[0]) // 2
+    first, second = (leading_axes(np.add(*whitened)[part], 1) for part in np.s_[:half, half:])
+    second *= np.sign(first.T @ second) or 1
+    return [
+        np.column_stack([x, np.vstack([y[:half] @ second, y[half:] @ first]), cloud.energy[rows]])
+        for x, y, cloud in zip(points, whitened, (starts, ends), strict=True)
+    ]
+
+
+def divergence(share: float) -> Finding | None:
+    return Finding(Cause.DIVERGENCE, share, DIVERGENCE) if share > DIVERGENCE else None
+
+
+def field(step: Step, before: Step, error: float, tolerance: float) -> Finding | None:
+    """Test that a field is a resolved, stable and self-consistent one, with a small enough error."""
+    if step.stability < 0 and not step.flat:
+        return Finding(Cause.UNSTABLE, step.stability)
+    if not step.resolved:
+        return Finding(Cause.ROUGH, step.remainder)
+    if step.stray:
+        return Finding(Cause.STRAY, site=step.stray)
+    effect = max(EFFECT * np.hypot(step.error, before.error), tolerance)
+    size = max(TILT * np.hypot(step.noise, before.noise), SMALL_TILT)
+    if step.effect > effect or step.size > size or step.share < 1:
+        return Finding(Cause.INCONSISTENT, step.effect, effect)
+    if step.flatness > FLATNESS:
+        return Finding(Cause.AMPLIFIED, step.stability, step.flatness)
+    return Finding(Cause.NOISY, error, tolerance) if error > tolerance else None
+
+
+def strays(particles: Cloud, cloud: Cloud) -> np.ndarray:
+    """Which particles lie well outside the cloud, at an energy that is typical of it or lower."""
+    low, high = cloud.position.min(0), cloud.position.max(0)
+    outside = (np.abs(particles.position - (low + high) / 2) > _OUTSIDE * (high - low) / 2).any(1)
+    return outside & (particles.energy < np.quantile(cloud.energy, _TYPICAL))
+
+
+def precision(cloud: Cloud, target: Target) -> Finding | None:
+    """Test that particles are at finite places, where rounding is finer than the target."""
+    x, gradients = cloud.position[:_SCALE_POINTS], cloud.gradient[: _SCALE_POINTS // 4]
+    weight, layout = cloud.weight[:_SCALE_POINTS], target.layout
+    if np.mean(weight * ~(np.abs(unwarped(target.warp, x)).max(1) < INFINITY)) > _TAIL_SHARE:
+        return Finding(Cause.IMPROPER)
+    x, gradients = x[weight > 0], gradients[weight[: len(gradients)] > 0]
+    span = np.maximum(np.abs(x).mean(0), _SPAN * np.abs(x - x.mean(0)).mean(0))
+    grain = span * np.median(np.abs(gradients), 0) * np.finfo(x.dtype).eps
+    return _finding(Cause.PRECISION, grain, GRAIN, layout, len(grain))
+
+
+class Gaps(NamedTuple):
+    """How independent clouds differ, in sd of the probe on which they differ most."""
+
+    error: float  # an estimate of the sd that one cloud's mean has, beyond its sampling noise
+    finding: Finding | None  # if that is more than chance and the allowed error explain
+
+
+def gaps(clouds: list[Cloud], allowed: float, layout: Layout, rng: np.random.Generator) -> Gaps:
+    """Compare independent clouds, whose means may each err by ``allowed`` and by sampling."""
+    if len(clouds) < 2:
+        return Gaps(0.0, None)
+    columns = [cloud.position for cloud in clouds]
+    if not layout.interacting and np.isfinite(clouds[0].energy).all():
+        # Modes of one place and different widths differ most in their energy.
+        columns = [np.column_stack([cloud.position, cloud.energy]) for cloud in clouds]
+    weights = [cloud.weight / cloud.size for cloud in clouds]
+    pooled = np.vstack(
+        [x[rng.choice(len(x), _SCALE_POINTS, p=w)] for x, w in zip(columns, weights, strict=True)]
+    )
+    values = probes(*columns, pooled)[:-1]
+    means = np.array([w @ v for w, v in zip(weights, values, strict=True)])
+    squares = np.array([w @ v**2 for w, v in zip(weights, values, strict=True)])
+    variances = means.var(0, ddof=1) / ((squares - means**2).mean(0) + NO_SPREAD)
+    return _judge_gaps(variances, clouds, allowed, layout, pooled.shape[1])
+
+
+def _judge_gaps(
+    variances: np.ndarray, clouds: list[Cloud], allowed: float, layout: Layout, columns: int
+) -> Gaps:
+    freedom = len(clouds) - 1
+    sampling = np.mean([1 / (cloud.size * efficiency(cloud.log_weight)) for cloud in clouds])
+    # The largest of many estimates of a variance overstates it by a known factor.
+    typical, rare = chdtri(freedom, np.array([0.5, 1e-4]) / len(variances)) / freedom
+    error = np.sqrt(max(variances.mean(), variances.max() / typical))
+    limit = np.sqrt(rare * (allowed**2 + 2 * sampling))
+    finding = _finding(Cause.DISAGREEMENT, np.sqrt(variances), limit, layout, columns)
+    return Gaps(float(error), finding)
+
+
+def _finding(
+    cause: Cause, values: np.ndarray, limit: float, layout: Layout, columns: int
+) -> Finding | None:
+    """Name the site behind the largest value, if that is over the limit."""
+    if values.max() <= limit:
+        return None
+    column = int(values.argmax()) % columns
+    site = layout.latents.owner(column) if column < layout.latents.size else None
+    return Finding(cause, float(values.max()), float(limit), site)
+
+
+def _standardised(columns: np.ndarray) -> np.ndarray:
+    """Columns with mean zero and unit variance; a constant one becomes zero."""
+    centred = columns - columns.mean(0)
+    spread = np.sqrt(np.einsum("ij,ij->j", centred, centred) / len(centred))
+    return centred / np.maximum(spread, NO_SPREAD)
+
+
+def _expected_maximum(count: int) -> float:
+    """About the largest of so many absolute standard normal variates."""
+    return float(np.sqrt(2 * np.log(2 * count)))

@@ -1,0 +1,233 @@
+"""The paper's dynamics for a NumPyro model."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from ..core import replay
+from ..core.arguments import Purpose, generator, require_count, require_memory, require_number
+from ..core.arrays import Array
+from ..core.empirical import empirical_field, field_of
+from ..core.field import Field
+from ..core.parallel import Workers
+from ..core.problem import CENTRE, SPREAD, Problem
+from ..core.program import Program, jit_quickly
+from ..core.progress import Monitor
+from ..core.solution import Cause, Chain, Finding, Replayed, Report, Seeds, Solution
+from ..core.target import Target
+from . import checks, euler
+from .euler import Euler, Streams
+
+AUDIT_SIZE = 1024  # virtual particles that follow the whole path, for the checks and the last field
+_TRIPLES = 21  # of starting points, at which the drift is tested for bias
+_ROUNDING = 1e-4  # of the drift, within which it counts as linear in the witnesses
+_CURVED_SHARE = 0.2  # of the triples; a kink or an overflow upsets fewer
+
+
+@dataclass(frozen=True)
+class Langevin:
+    """Algorithm 1 as printed: ``x ← x − η ∇e(x; witnesses) + √(2τη) z`` in unconstrained space.
+
+    It simulates just what is asked, so its draws carry the bias of the step size and the
+    noise of their witnesses. It reports the checks, and raises only on non-finite values.
+    The work is ``O(nT + T²)`` for n draws and T steps. The temperature may be 0.
+
+    Args:
+        step_size: η.
+        num_steps: T.
+        num_witnesses: Virtual particles that testify at each step. One is refused where it
+            would bias the drift; the bias of more falls as ``1 / num_witnesses``.
+        init: A function from a key to a dict of one particle's constrained latents, which
+            draws μ₀. By default ``init_strategy`` does.
+        save_at: Times, multiples of ``step_size``, to record for ``fit.get_snapshots``.
+    """
+
+    step_size: float
+    num_steps: int
+    num_witnesses: int = 1
+    init: Callable[[jax.Array], dict[str, Any]] | None = None
+    save_at: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        require_number("step_size", self.step_size)
+        require_count("num_steps", self.num_steps)
+        require_count("num_witnesses", self.num_witnesses)
+        euler.steps_at(self.save_at, self.step_size, self.num_steps)
+
+    def solutions(
+        self, problem: Problem, seeds: Seeds, num_samples: int, workers: Workers
+    ) -> Iterator[Solution]:
+        """Yield solutions of independent paths, which do not depend on ``num_samples``."""
+        target = problem.target
+        record = 3 * target.layout.means.size + (1 + self.num_witnesses) * target.dimension + 4
+        require_memory(f"A path of {self.num_steps} steps", self.num_steps * record * 8.0)
+        return independent_paths(partial(self._chain, problem, workers.monitor), seeds, workers)
+
+    def _chain(self, problem: Problem, monitor: Monitor, rng: np.random.Generator) -> Chain:
+        target, init = problem.target, initial_law(problem)
+        points = euler.starting_points(init, replay.new_stream(rng), np.arange(3 * _TRIPLES))
+        self._refuse_bad_start(problem, np.asarray(points))
+        step_sizes = np.full(self.num_steps, float(self.step_size))
+        monitor.phase("recording the path")
+        transition = euler.record_path(
+            _transition(target, None, step_sizes),
+            Partial(empirical_field, target),
+            init,
+            Streams.new(rng),
+            witnesses=self.num_witnesses if target.layout.interacting else 1,
+            block=target.block(),
+            tick=monitor.tick,
+        )
+        saved = euler.steps_at(self.save_at, self.step_size, self.num_steps)
+        cloud, field, *verdict = audit(problem, transition, init, rng, monitor)
+        records = jax.device_get(transition.records)
+        return Chain(LangevinPath(cloud, field, records, step_sizes, saved), *verdict)
+
+    def _refuse_bad_start(self, problem: Problem, points: np.ndarray) -> None:
+        target = problem.target
+        field, finite, curved = jax.device_get(_inspect(target, points))
+        if not finite:
+            raise problem.no_finite_start(points, field)
+        if self.num_witnesses == 1 and (curved or target.nesting > 1):
+            raise ValueError(
+                f"One witness gives a biased drift here, since the energy is not quadratic in "
+                f"mean_field {', '.join(map(repr, target.layout.means.names))} or nests it. "
+                "Use Langevin(num_witnesses=64) or more, or the default dynamics."
+            )
+
+
+class LangevinPath(NamedTuple):
+    """The field that each step's witnesses gave."""
+
+    cloud: np.ndarray
+    field: Field
+    records: Field  # with a leading axis of steps
+    step_sizes: np.ndarray
+    saved_steps: np.ndarray
+
+    def population(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.cloud, np.ones(len(self.cloud))
+
+    @property
+    def saved_fields(self) -> list[Field]:
+        last = len(self.step_sizes) - 1
+        return [
+            Field(*(rows[min(step, last)] for rows in self.records)) for step in self.saved_steps
+        ]
+
+    def replay(
+        self, problem: Problem, rng: np.random.Generator, count: int, tick: Callable[[], None]
+    ) -> Iterator[Replayed]:
+        """Yield ``count`` draws, a block at a time."""
+        transition = _transition(problem.target, self.records, self.step_sizes)
+        return replay_draws(
+            problem, transition, initial_law(problem), self.saved_steps, rng, count, tick
+        )
+
+
+def independent_paths(
+    make: Callable[[np.random.Generator], Chain], seeds: Seeds, workers: Workers
+) -> Iterator[Solution]:
+    """Yield solutions whose every chain is made afresh."""
+    for round_ in itertools.count():
+        yield Solution(
+            workers.map(make, [generator(w, Purpose.PATH, round_) for w in seeds.chains])
+        )
+
+
+def initial_law(problem: Problem) -> Partial:
+    """μ₀, as a function from a key to an unconstrained position."""
+    if problem.start is None:
+        raise ValueError(
+            "This fit started from an init function, which a file cannot hold. "
+            "Give it again with fit.starting_from(init) before drawing more."
+        )
+    return Partial(_draw_start, problem.start)
+
+
+def replay_draws(
+    problem: Problem,
+    transition: Euler,
+    init: Partial,
+    saved_steps: np.ndarray,
+    rng: np.random.Generator,
+    count: int,
+    tick: Callable[[], None],
+) -> Iterator[Replayed]:
+    """Draws at the end of an Euler path, with their positions at the saved steps."""
+    steps, block = [*saved_steps, len(transition.times)], problem.target.block(count)
+    transition = jax.device_put(transition)
+    for rows in euler.follow(
+        transition, init, Streams.new(rng), count, steps, block=block, tick=tick
+    ):
+        yield Replayed(
+            rows[-1], {"snapshots": rows[:-1].swapaxes(0, 1)} if len(saved_steps) else {}
+        )
+
+
+def audit(
+    problem: Problem, transition: Euler, init: Partial, rng: np.random.Generator, monitor: Monitor
+) -> tuple[np.ndarray, Field, Report, Finding | None, Finding | None]:
+    """Follow virtual particles along a finished path: their last cloud, its field, and the
+    report, failure and remark of the chain."""
+    total, block = len(transition.times), problem.target.block()
+    steps = [0, 3 * total // 4, total]
+    blocks = euler.follow(
+        transition, init, Streams.new(rng), AUDIT_SIZE, steps, block=block, tick=monitor.tick
+    )
+    start, late, cloud = np.concatenate(list(blocks), 1)
+    field = field_of(problem.target, cloud)
+    report = Report(field_error=np.nan, steps=total)
+    if not np.isfinite(cloud).all():
+        return cloud, field, report, Finding(Cause.OVERFLOW), None
+    whole, ending = (
+        checks.mixing(x, cloud, len(cloud), problem.target.layout) for x in (start, late)
+    )
+    remark = Finding(Cause.MOVING) if ending.drift else None
+    if whole.remembered and transition.sigma is not None:
+        remark = Finding(Cause.REMEMBERED)
+    return cloud, field, replace(report, memory=whole.memory), None, remark
+
+
+def _transition(target: Target, records: Field | None, step_sizes: np.ndarray) -> Euler:
+    sigma = np.full(target.dimension, np.sqrt(2 * target.temperature), target.dtype)
+    return Euler(Partial(_drift, target), records, *euler.schedule(step_sizes, target.dtype), sigma)
+
+
+def _drift(target: Target, _: Array, x: Array, field: Field) -> jax.Array:
+    return -target.value_and_grad(x, field)[1]
+
+
+def _draw_start(start: Program, key: Array) -> jax.Array:
+    where = start([CENTRE, SPREAD], key)
+    noise = jax.random.normal(jax.random.fold_in(key, 2**31), where[SPREAD].shape)
+    return where[CENTRE] + where[SPREAD] * noise
+
+
+@jit_quickly
+def _inspect(target: Target, points: jax.Array) -> tuple[Field, jax.Array, jax.Array]:
+    """The points' field, whether any has a finite energy, and whether one witness is biased.
+
+    One witness is unbiased just if the drift under two is the mean of the drifts under each.
+    """
+    field = empirical_field(target, points)
+    finite = jnp.isfinite(jax.vmap(target.level, (0, None))(points, field)).any()
+    if not field.mean.size:
+        return field, finite, jnp.bool_(False)
+
+    def drift(x: jax.Array, witnesses: jax.Array) -> jax.Array:
+        return _drift(target, 0.0, x, empirical_field(target, witnesses))
+
+    x, y, z = jnp.split(points, 3)
+    sets = jnp.stack([jnp.stack(pair, 1) for pair in ((y, y), (z, z), (y, z))])
+    first, second, both = jax.vmap(jax.vmap(drift), (None, 0))(x, sets)
+    gap = jnp.abs(both - (first + second) / 2).max(1)
+    noise = _ROUNDING * (jnp.abs(first) + jnp.abs(second)).max(1)
+    return field, finite, jnp.mean(~(gap <= noise)) > _CURVED_SHARE

@@ -1,0 +1,115 @@
+"""The first two legs of a cloud's path, and the loop that drives any legs.
+
+``bridge`` goes from the reference to the law in a frozen field, and ``temper`` raises the
+interaction to its full strength. A leg yields a state after every stage, with the reason why that
+state is not yet its answer. If the last that it yields has a reason, it has given up.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.solution import Cause, Finding
+from . import checks, newton, tempered
+from .response import is_ramping
+from .start import cloud_size
+from .state import Context, State, Step
+from .update import force
+
+Stages = Iterator[tuple[State, Finding | None]]
+Leg = Callable[[State, Context], Stages]
+
+_STRIDE = 0.55  # the tilt that each rise of β aims at, which leaves room for its noise
+_FIRST_FORCE = 2.0  # the plain tilt at the first β, most of which the feedback cancels
+_FIRST_RISE, _MOST_RISE = np.log(2), np.log(4)  # of log β, in one stage
+_QUIET = 0.25  # the noise of a Newton step that the cloud grows to stay under
+_GROWTH = 1.5  # of the cloud in one stage, since that noise is only an estimate
+_MOST_PARTICLES = 2**14  # a step that is noisier still is damped
+_PATIENCE, _PROGRESS = 40, 0.9  # stages in which the step has to shrink by that factor
+
+
+class Outcome(NamedTuple):
+    """Where a cloud ended, and why it is no answer if it is not."""
+
+    state: State
+    failure: Finding | None
+
+
+def drive(state: State, context: Context, legs: list[Leg], max_steps: int) -> Outcome:
+    """Run the legs in turn, until one gives up or the budget is spent."""
+    finding = None
+    try:
+        for leg in legs:
+            for state, finding in leg(state, context):  # noqa: B020
+                if finding and state.steps >= max_steps:
+                    return Outcome(state, finding._replace(budget=max_steps))
+            if finding:
+                break
+    except (FloatingPointError, np.linalg.LinAlgError):
+        finding = Finding(Cause.NOT_FINITE)
+    return Outcome(state, finding)
+
+
+def bridge(state: State, context: Context) -> Stages:
+    """Lower the reference's share of the law from all to nothing, in the frozen field."""
+    state, ratios = tempered.from_reference(state, cloud_size(state), context)
+    while (state := tempered.unblended(state, ratios)).blend:
+        yield state, Finding(Cause.UNFINISHED, 1 - state.blend)
+        state, ratios = tempered.bridged(state, context)
+    yield tempered.evaluated(state, context), None
+
+
+def temper(state: State, context: Context) -> Stages:
+    """Raise the interaction to its full strength, as fast as the weights can follow."""
+    context.announce("raising the interaction")
+    if not state.beta:
+        state = state._replace(beta=_FIRST_FORCE / max(force(state, context), _FIRST_FORCE))
+    rise, least, waited, falling = _FIRST_RISE, np.inf, 0, 0.0
+    while True:
+        state, step = tempered.stepped(state, context)
+        if state.beta == 1 and _arrived(state, step):
+            yield state, None
+            return
+        # A law that is carried along may be far from its goal, and yet on its way.
+        progress = step.signal < _PROGRESS * least or (step.carried and step.stability > 0)
+        least, waited = (step.signal, 0) if progress else (least, waited + 1)
+        lost = checks.precision(state.cloud, state.target)
+        if lost or waited > _PATIENCE:
+            yield state, _runaway(falling) or lost or _stalled(state, step)
+            return
+        falling = min(step.stability, 0.0) * (not step.flat)
+        yield state, _runaway(falling * (waited > 1)) or Finding(Cause.UNFINISHED, state.beta)
+        if state.beta < 1 and (1 - step.share) * step.signal < _STRIDE / 2:
+            change = np.clip(_STRIDE / max(step.strain, _STRIDE / 2), 0.5, 2)
+            rise, least = min(rise * change, _MOST_RISE), np.inf
+            state = state._replace(beta=min(1.0, state.beta * np.exp(rise)))
+        count = state.cloud.size
+        wanted = min(count * min((step.noise / _QUIET) ** 2, _GROWTH), _MOST_PARTICLES)
+        count = state.whole_blocks(max(count, wanted, least_count(state)))
+        state, trial = tempered.renewed(state, count, context)
+        state = tempered.retune(state, trial) if trial else state
+
+
+def least_count(state: State) -> int:
+    """Enough particles to see every direction with strong feedback."""
+    pairs = state.resolution.landmarks.particles if state.target.layout.pairs else 0
+    return max(newton.PARTICLES_EACH * state.resolution.rank, pairs)
+
+
+def _arrived(state: State, step: Step) -> bool:
+    """Whether a step at full strength was little more than noise, and not on a saddle."""
+    pending = step.damped or step.stray or is_ramping(state.field)
+    stable = step.stability > 0 or step.flat
+    return bool(stable and not pending and step.size < max(checks.TILT * step.noise, _QUIET))
+
+
+def _runaway(curvature: float) -> Finding | None:
+    """Only a free energy that curves downwards can be without a minimum for that reason."""
+    return Finding(Cause.NO_MINIMUM, curvature) if curvature < 0 else None
+
+
+def _stalled(state: State, step: Step) -> Finding:
+    return (
+        Finding(Cause.STRAY, site=step.stray) if step.stray else Finding(Cause.STALLED, state.beta)
+    )

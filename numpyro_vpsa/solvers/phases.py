@@ -1,0 +1,154 @@
+"""The search for minima of a free energy that is not convex.
+
+Raising β from nothing follows one branch. Others are reached at full strength, from the field
+of a population that sits at one point.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.empirical import features_in_blocks, with_means_of
+from ..core.field import Field
+from ..core.parallel import Workers
+from ..core.solution import Cause, Finding
+from ..moves.hmc import Walker
+from ..moves.jumps import spread_out
+from . import checks, landmarks, loop, start, tempered
+from .loop import Outcome
+from .refine import refine
+from .response import COLUMNS, feed_forward
+from .state import Context, State
+
+_OUTREACH = 3.0  # times further out than the prior's cloud, since attraction can lead there
+_MOST_SEEDS = 8  # points to start from; in one dimension four cover both sides, near and far
+_CURVATURE_POINTS = 8  # at which a loss's curvature is tested
+_ROUNDING = 1e-3  # of the largest curvature, within which a negative one may be rounding
+_SEED_STEPS = 60  # of the budget; a phase that is there at all is reached in far fewer
+_SAME_PHASE = 0.15  # sd, the gap that two rough clouds of one phase may have
+_TIE = 4.0  # standard errors within which two free energies are equal
+
+
+class Branch(NamedTuple):
+    """A start, and where a cloud went from it."""
+
+    origin: State
+    state: State
+    failure: Finding | None
+
+
+def attracts(state: State) -> bool:
+    """Whether the interaction is concave enough anywhere to allow a second minimum."""
+    target, points = state.target, _candidates(state)
+    if target.layout.pairs:
+        others = landmarks.jittered(points, state.tuning.metric, np.random.default_rng(0))
+        matrix = landmarks.gram(target, state.field, points, others).astype(float)
+        centring = np.eye(len(points)) - 1 / len(points)
+        values, vectors = np.linalg.eigh(centring @ (matrix + matrix.T) / 2 @ centring)
+        # The concave part is a sum of squared means. No law gives them more than this variance.
+        features = vectors * np.sqrt(np.maximum(-values - _ROUNDING * values[-1], 0))
+        if np.sum((features - features[:, None]) ** 2, 2).max() / 4 > target.temperature:
+            return True
+    return bool(state.field.mean.size) and (target.coupled or _loss_is_concave(state, points))
+
+
+def origin_at(state: State, points: np.ndarray, starts: np.ndarray, context: Context) -> State:
+    """A start at full strength, in the field of a population at those points."""
+    blank = start.blank_state(state.target, _field_of(state, points))
+    tuning = blank.tuning._replace(reference=state.tuning.reference)
+    blank = blank._replace(beta=1.0, tuning=tuning)
+    walkers = blank.walk(Walker.at(np.resize(starts, state.cloud.position.shape)), 0, context)
+    walkers = start.replaced(walkers, ~walkers.finite, context.rng)
+    return start.covering(start.descend(blank, walkers, context), state.optima)
+
+
+def follow(origin: State, context: Context, max_steps: int) -> Branch:
+    """The minimum that a start leads to."""
+    return Branch(
+        origin, *loop.drive(origin, context, [loop.bridge, loop.temper, refine], max_steps)
+    )
+
+
+def search(
+    first: State, context_of: Callable[[int], Context], max_steps: int, workers: Workers
+) -> list[Branch]:
+    """The distinct minima, lowest first. If there is no answer, only the branch that shows it."""
+    count = min(_MOST_SEEDS, 2 + 2 * first.target.dimension)
+    jobs = list(enumerate([None, *_candidates(first)[2 : 2 + count]]))
+
+    def rough(job: tuple[int, np.ndarray | None]) -> Branch:
+        (context, seed), origin, budget = (context_of(job[0]), job[1]), first, max_steps
+        if seed is not None:
+            budget = min(max_steps, _SEED_STEPS)
+            try:
+                origin = origin_at(first, seed[None], first.cloud.position, context)
+            except (FloatingPointError, np.linalg.LinAlgError):
+                return Branch(first, first, Finding(Cause.NOT_FINITE))
+        return Branch(origin, *loop.drive(origin, context, [loop.bridge, loop.temper], budget))
+
+    def refined(job: tuple[Branch, Context]) -> Branch:
+        outcome: Outcome = loop.drive(job[0].state, job[1], [refine], max_steps)
+        return Branch(job[0].origin, *outcome)
+
+    branches = workers.map(rough, jobs)
+    for branch in branches:
+        if branch.failure and (branch is branches[0] or branch.failure.cause is Cause.NO_MINIMUM):
+            return [branch]
+    found: list[Branch] = []
+    for number, branch in enumerate(branches):
+        context = context_of(len(jobs) + number)
+        if branch.failure or any(_same(branch.state, known.state, context) for known in found):
+            continue
+        (branch,) = workers.map(refined, [(branch, context)])
+        if branch.failure and not found:
+            return [branch]
+        if not branch.failure and not any(_same(branch.state, b.state, context) for b in found):
+            found.append(branch)
+    return sorted(found, key=lambda branch: branch.state.report.free_energy)
+
+
+def _candidates(state: State) -> np.ndarray:
+    """Points spread over the prior's cloud, from its centre on, each followed by one beyond it."""
+    points = state.cloud.position
+    near = points[spread_out(state.tuning.metric.whiten(points), COLUMNS // 2)]
+    pairs = np.stack([near, near[0] + _OUTREACH * (near - near[0])], 1)
+    return pairs.reshape(COLUMNS, -1).astype(points.dtype)
+
+
+def _same(state: State, known: State, context: Context) -> bool:
+    """Whether two clouds are in one phase, or in two that a continuous symmetry joins."""
+    if known.resolution.flat:
+        gap = abs(tempered.free_energy(state, context) - known.report.free_energy)
+        variance = state.log_z_variance + known.log_z_variance + 1 / state.cloud.size
+        if gap < _TIE * state.target.temperature * np.sqrt(variance):
+            return True
+    clouds = [state.cloud, known.cloud]
+    return checks.gaps(clouds, 0, state.target.layout, context.rng).error < _SAME_PHASE
+
+
+def _field_of(state: State, points: np.ndarray) -> Field:
+    """The field of the points' own law, in arrays shaped as the solver's."""
+    target, size = state.target, state.field.mean.size
+    field = target.empty_field()._replace(batch_key=state.field.batch_key)
+    if target.layout.pairs:
+        some = points[:: -(-len(points) // landmarks.TILE[0])]
+        field = landmarks.with_landmarks(field, some, np.full(len(some), 1 / len(some)))
+    field = with_means_of(target, field, points)
+    for _ in range(target.nesting if size else 0):
+        field = field._replace(dual=feed_forward(target, field, 1.0, points).statistic[size:])
+    return field
+
+
+def _loss_is_concave(state: State, points: np.ndarray) -> bool:
+    """Whether the loss curves downwards at one point's features, towards another's."""
+    target, field = state.target, state.field
+    features = np.vstack(list(features_in_blocks(target, field, points)))
+    for own in features[np.r_[0, 2 : 1 + _CURVATURE_POINTS]]:
+        at = field._replace(mean=np.where(target.is_log, 1, own), offset=own * target.is_log)
+        directions = np.where(target.is_log, np.tanh(features - own), features - own)
+        changes = feed_forward(target, at, 1.0, points, np.hstack([directions, 0 * directions]))
+        terms = directions * changes.changes[:, len(own) :]
+        if (terms.sum(1) < -_ROUNDING * np.abs(terms).sum(1)).any():
+            return True
+    return False

@@ -1,0 +1,306 @@
+"""Where tempering starts: a normalised law, fitted to particles that descend to the modes."""
+
+import dataclasses
+
+import numpy as np
+
+from ..core.cloud import Cloud
+from ..core.empirical import features_in_blocks, with_means_of
+from ..core.field import Field
+from ..core.problem import Problem
+from ..core.target import Target
+from ..core.warp import Warp
+from ..moves.hmc import Mode, Tuning, Walker
+from ..moves.jumps import MIXTURE_LIMIT, Components, fit_reference, unit_reference
+from ..moves.metric import DENSE_LIMIT, Metric, fit_metric
+from ..moves.tuning import Limits, retuned
+from . import checks, landmarks
+from .newton import FIRST_RANK
+from .optima import find_optima, minimise
+from .response import feed_forward, is_valid
+from .state import Context, Resolution, State
+
+_LEAST_CLOUD, _LEAST_INTERACTING = 128, 1024  # a field needs more particles than a metric does
+_PARTICLES_EACH = 3  # for each coordinate of a dense metric
+_FIRST_STEP, _FIRST_PACE, _FASTEST_PACE = 0.75, 0.25, 0.5  # cautious, until the metric fits
+_ATTEMPTS = 8  # at finding a start where the energy is finite
+_ROUNDS = 60  # of the descent; each at least doubles the distance that it can cover
+_SLOW_ROUNDS = 14  # after which every basin has had its chance
+_PATIENCE = 8  # rounds for a laggard, while each removes a quarter of its excess energy
+_PROGRESS = 0.75
+_WARM_ROUNDS = 6  # without jumps to rely on; trajectories can double in length in each
+_NO_DATA = 1e-12  # as a weight: zero would turn a wall's infinite energy into NaN
+# Energy rises by (ν + 1) log 100 over that distance in a Student t's tail, and by 100 in an
+# exponential one. A rise under 40 marks a polynomial tail with ν below 8.
+_TAIL_DISTANCE, _TAIL_RISE = 100.0, 40.0
+# In wells, longer trajectories gain less than further stages do, and weights make up for misses.
+_INTERACTING_LIMITS = Limits(leapfrogs=12, rejection=0.2)
+_SPREAD = 4  # every so many points move so much further out, to test a pair energy's symmetry
+_SCOUTS = 4096  # dispersed points that look for the peaks of log features
+_HEADROOM = 5.0  # how far a log feature may at first rise above its mean
+_LURE = 7.0  # the log of the depth of wells that outweigh any prior, to lead to those peaks
+_WELL_DEPTH = 4.0  # about the least depth, over τ, at which a well holds any mass
+_CLIMBS = 6  # towards the peaks; each gains at least the headroom
+_MOST_WELLS = 64  # those farthest from the cloud; the rest lie between
+
+
+def first_state(problem: Problem, context: Context) -> State:
+    """The start of the tempering path, where an interaction has no strength.
+
+    Its cloud is the particles that descended, to which the reference has been fitted.
+    """
+    # No pair energy acts yet, and its symmetry is tested before one does.
+    target = dataclasses.replace(problem.target, symmetric=bool(problem.target.layout.pairs))
+    state = blank_state(target, target.empty_field())
+    points = problem.starting_points(context.rng, cloud_size(state))
+    if target.layout.interacting:
+        state = _without_interaction(problem, state, points, context)
+    points = points if problem.branch is None or target.layout.interacting else problem.branch
+    state = descend(state, _finite_start(problem, state, points, context), context)
+    if (warp := _warp(state, context)) is not None:
+        points = warp.inverse(state.cloud.position).astype(target.dtype)
+        state = blank_state(dataclasses.replace(target, warp=warp), state.field)
+        state = descend(state, _finite_start(problem, state, points, context), context)
+    if target.layout.interacting:
+        return _ready_to_interact(problem, fitted(state, context), context)
+    state = _warmed(state, context)
+    return fitted(state._replace(scouts=state.cloud), context)
+
+
+def blank_state(target: Target, field: Field) -> State:
+    """A state with no particles and no tuning."""
+    size, metric = target.dimension, Metric.unit(target.dimension, target.dtype)
+    nowhere = np.zeros((0, size), target.dtype)
+    nobody, interacting = (
+        Cloud(nowhere, nowhere, np.zeros(0), np.zeros(0)),
+        target.layout.interacting,
+    )
+    return State(
+        target,
+        nobody,
+        field,
+        Tuning(metric, unit_reference(metric), _FIRST_STEP, 2, 0, 0.0),
+        _INTERACTING_LIMITS if interacting else Limits(),
+        Resolution(FIRST_RANK, landmarks.Counts.first(size)),
+        Components.none(size),
+        nobody,
+        beta=0.0 if interacting else 1.0,
+        blend=0.0,
+    )
+
+
+def cloud_size(state: State) -> int:
+    """The least number of particles in a cloud."""
+    size, interacting = state.target.dimension, state.target.layout.interacting
+    least = _LEAST_INTERACTING if interacting else _LEAST_CLOUD
+    return state.whole_blocks(max(least, _PARTICLES_EACH * size * (size <= DENSE_LIMIT)))
+
+
+def descend(state: State, walkers: Walker, context: Context) -> State:
+    """Bring particles down to the modes at the target's temperature, each at its own pace."""
+    size, best = state.target.dimension, np.inf
+    margin = checks.energy_margin(size)
+    leaders = max(len(walkers.energy) // 4, 2 * size * (size <= DENSE_LIMIT))
+    walkers = Walker.of(walkers, _FIRST_PACE)
+    for round_ in range(_ROUNDS):
+        elite = walkers.take(np.argsort(walkers.energy)[:leaders])
+        metric = fit_metric(elite.position, elite.gradient)
+        state = state._replace(tuning=state.tuning._replace(metric=metric))
+        walkers = _fall(state, walkers, context)
+        energies = np.sort(walkers.energy)
+        level = float(energies[leaders // 2])
+        # At equilibrium the level still varies, by a fraction of the energy's sd.
+        if best - level < 1 + np.sqrt(size) / 3:
+            walkers = _wait_for_laggards(state, walkers, context)
+            if energies[leaders] < energies[0] + margin:
+                break
+        elif round_ >= _SLOW_ROUNDS:
+            walkers = replaced(walkers, walkers.energy > level + margin, context.rng)
+        best = level
+    step_size = state.tuning.step_size * min(2 * _FIRST_STEP, float(np.median(walkers.pace)))
+    tuning = state.tuning._replace(
+        metric=fit_metric(walkers.position, walkers.gradient), step_size=step_size, curvature=1.0
+    )
+    return state._replace(cloud=walkers.weighted(), tuning=tuning)
+
+
+def fitted(state: State, context: Context) -> State:
+    """With a reference that covers the descended cloud, and every optimum below it."""
+    cloud, whole = state.cloud, state.field._replace(data_weight=np.ones((), state.target.dtype))
+    seeds = cloud.position[: state.target.block()]
+    return covering(state, find_optima(state._replace(field=whole), seeds, context))
+
+
+def covering(state: State, optima: Components) -> State:
+    """With a reference that covers the cloud and those optima."""
+    reference = fit_reference(*state.cloud[:2], state.tuning.metric, optima, state.wide_share)
+    jumps = int(state.target.dimension <= MIXTURE_LIMIT)
+    return state._replace(
+        tuning=state.tuning._replace(reference=reference, jumps=jumps), optima=optima
+    )
+
+
+def _warmed(state: State, context: Context) -> State:
+    """Tune the moves of an ordinary model once for all chains, while its particles settle."""
+    for _ in range(_WARM_ROUNDS if state.target.dimension > MIXTURE_LIMIT else 1):
+        walkers = state.walk(Walker.of(state.cloud), 1, context)
+        tuning = retuned(state.tuning, walkers, 1, state.limits)._replace(jumps=0)
+        state = state._replace(cloud=walkers.weighted(), tuning=tuning)
+    return state
+
+
+def replaced(walkers: Walker, lost: np.ndarray, rng: np.random.Generator) -> Walker:
+    """With copies of other particles in the place of those lost."""
+    if not lost.any():
+        return walkers
+    if lost.all():
+        raise FloatingPointError
+    rows = np.arange(len(lost))
+    rows[lost] = rng.choice(rows[~lost], lost.sum())
+    return walkers.take(rows)
+
+
+def _finite_start(problem: Problem, state: State, points: np.ndarray, context: Context) -> Walker:
+    for _ in range(_ATTEMPTS):
+        walkers = state.walk(
+            Walker.at(np.resize(points, (cloud_size(state), points.shape[1]))), 0, context
+        )
+        if walkers.finite.any():
+            return replaced(walkers, ~walkers.finite, context.rng)
+        points = problem.starting_points(context.rng, cloud_size(state))
+    raise problem.no_finite_start(points, state.field)
+
+
+def _fall(state: State, walkers: Walker, context: Context) -> Walker:
+    starts = Walker.of(walkers, np.minimum(walkers.pace, _FASTEST_PACE))
+    return state.walk(starts, 2, context, Mode.DESCEND)
+
+
+def _wait_for_laggards(state: State, walkers: Walker, context: Context) -> Walker:
+    """Give up on particles far above the best, but not while they may be nearing a mode."""
+    walkers, margin = Walker(*map(np.array, walkers)), checks.energy_margin(state.target.dimension)
+    rows = np.flatnonzero(walkers.energy > walkers.energy.min() + margin)
+    for _ in range(_PATIENCE):
+        if not len(rows):
+            break
+        before = walkers.energy[rows] - walkers.energy.min()
+        for whole, part in zip(walkers, _fall(state, walkers.take(rows), context), strict=True):
+            whole[rows] = part
+        after = walkers.energy[rows] - walkers.energy.min()
+        # One that did not move at all is still looking for its pace.
+        rows = rows[(after > margin) & ((after < _PROGRESS * before) | (after == before))]
+    return replaced(walkers, walkers.energy > walkers.energy.min() + margin, context.rng)
+
+
+def _warp(state: State, context: Context) -> Warp | None:
+    """A warp of the coordinates along which the density falls only as a power, if any does."""
+    cloud, size = state.cloud, state.target.dimension
+    centre, scale = checks.centre_and_scale(
+        cloud.position[np.argsort(cloud.energy)[: cloud.size // 2]]
+    )
+    best = cloud.energy.argmin()
+    # One probe serves each coordinate, and in many dimensions the directions alternate.
+    sides = (1, -1) if size <= DENSE_LIMIT else ((-1) ** np.arange(size),)
+    heavy = np.zeros(size, bool)
+    for side in sides:
+        for rows in np.array_split(np.arange(size), -(-size // state.target.block())):
+            points = np.tile(cloud.position[best], (len(rows), 1))
+            points[np.arange(len(rows)), rows] += (side * _TAIL_DISTANCE * scale)[rows]
+            rise = state.walk(Walker.at(points), 0, context).energy - cloud.energy[best]
+            heavy[rows] |= rise < _TAIL_RISE
+    return Warp(centre, heavy * scale) if heavy.any() else None
+
+
+def _without_interaction(
+    problem: Problem, state: State, points: np.ndarray, context: Context
+) -> State:
+    """The field of the prior alone. If that is flat, of the data too, and if need be a tether."""
+    target, real = state.target, state.target.dtype.type
+    field = with_means_of(target, state.field, points[2::4])
+    if target.layout.pairs:
+        field = landmarks.with_landmarks(field, points[:1], np.zeros(1))
+    for weight in (_NO_DATA, 1.0):
+        state = state._replace(field=field._replace(data_weight=np.asarray(weight, real)))
+        slopes = np.ptp(_finite_start(problem, state, points, context).gradient, 0)
+        if not (flat := slopes == 0 if weight == 1 else slopes < np.sqrt(_NO_DATA)).any():
+            break
+    if not target.has_own_data:
+        weight = 1.0
+    return state._replace(
+        field=field._replace(data_weight=np.asarray(weight, real), tether=flat.astype(real))
+    )
+
+
+def _ready_to_interact(problem: Problem, state: State, context: Context) -> State:
+    """With the means of the cloud, and with what can be known of the interaction beforehand."""
+    target, points = state.target, state.cloud.position
+    field = with_means_of(target, state.field, points)
+    if not is_valid(target, field, points):
+        raise problem.no_finite_start(points, field)
+    state = state._replace(field=field)
+    if target.layout.pairs:
+        # Spreading some of the points covers where the interaction may take the law.
+        some = points[: landmarks.TILE[0]].copy()
+        some[::_SPREAD] += _SPREAD * (some[::_SPREAD] - points.mean(0))
+        symmetric = landmarks.is_symmetric(target, field, some)
+        state = state._replace(target=dataclasses.replace(target, symmetric=symmetric))
+    return _with_wells(problem, state, context) if target.layout.log_means else state
+
+
+def _with_wells(problem: Problem, state: State, context: Context) -> State:
+    """Find log means whose feature peaks far above what the cloud has seen of it.
+
+    A sharp likelihood does, or an outlier's. The field will dig a well there. It is made shallow
+    to begin with, and joins the optima, so that the reference watches it as it deepens.
+    """
+    target, field, real = state.target, state.field, state.target.dtype
+    points = problem.starting_points(context.rng, _SCOUTS)
+    points = points if target.warp is None else target.warp.inverse(points).astype(real)
+    points, heights = np.vstack([state.cloud.position, points]), np.full(field.mean.size, -np.inf)
+    drawing = target.is_log & (
+        feed_forward(target, field, 1.0, points).statistic[len(heights) :] < 0
+    )
+    if not drawing.any():
+        return state
+    for _ in range(_CLIMBS):
+        peaks, places = _peaks(state, points, context)
+        gain, heights = np.max((peaks - heights)[drawing]), np.fmax(heights, peaks)
+        if not (far := drawing & (heights > field.offset + _HEADROOM)).any():
+            return state
+        offset = np.where(far, heights - _LURE, field.offset).astype(real)
+        lure = state._replace(
+            field=field._replace(offset=offset, dual=(-target.temperature * far).astype(real))
+        )
+        order = np.argsort(field.offset - heights)
+        points = points[list(dict.fromkeys(places[order[far[order]]]))[:_MOST_WELLS]]
+        if gain < 1:
+            break
+        points = minimise(lure, points, context).position
+    wells = find_optima(lure, points, context, every=True)
+    heights = np.fmax(
+        heights, _peaks(state, np.vstack([points, wells.means]).astype(real), context)[0]
+    )
+    # The lure's wells are far deeper than the field's will be, and so narrower where they are wells.
+    root = state.tuning.metric.scale[:, None] * state.tuning.metric.core
+    axes, widths, _ = np.linalg.svd(np.linalg.solve(root, wells.factors))
+    widths = (1 + np.maximum(widths**-2 - 1, 0) * _WELL_DEPTH / np.exp(_LURE)) ** -0.5
+    means = np.vstack([state.optima.means, wells.means])
+    factors = np.concatenate([state.optima.factors, root @ axes * widths[:, None]])
+    optima = Components(np.ones(len(means)) / len(means), means, factors)
+    offset = np.where(far, np.maximum(heights - _HEADROOM, field.offset), field.offset).astype(real)
+    return covering(state._replace(field=field._replace(offset=offset)), optima)
+
+
+def _peaks(state: State, points: np.ndarray, context: Context) -> tuple[np.ndarray, np.ndarray]:
+    """The greatest value of each feature at the points, and the index of a point near it."""
+    # Along a ridge of equal heights, the place of lowest energy is where a well will fill.
+    costs = state.walk(Walker.at(points), 0, context).energy / 30
+    heights, best = np.full((2, state.field.mean.size), -np.inf)
+    places, start = np.zeros(len(best), int), 0
+    for features in features_in_blocks(state.target, state.field, points):
+        merit = features - costs[start : start + len(features), None]
+        merit[~np.isfinite(merit)] = -np.inf
+        places = np.where(merit.max(0) > best, start + merit.argmax(0), places)
+        heights, best = np.fmax(heights, np.fmax.reduce(features)), np.maximum(best, merit.max(0))
+        start += len(features)
+    return heights, places

@@ -1,0 +1,141 @@
+"""The state of one tempered cloud, and what its steps are given besides."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.cloud import Cloud, efficiency
+from ..core.field import Field
+from ..core.solution import Report
+from ..core.target import Target
+from ..moves.hmc import Hamiltonian, Mode, Tuning, Walker
+from ..moves.jumps import WIDE_WEIGHT, Components
+from ..moves.tuning import Limits
+from .groups import LATTICE_LIMIT
+from .landmarks import Counts
+from .newton import ATTRACTION
+
+_STEP_PARTICLES = 2048  # a move of up to this many particles counts as one step of the budget
+_WATCHING = 0.2  # of a lattice looks beyond the cloud, to see a well while the field still digs it
+_LANES = 64  # clouds are multiples of this, and so of the number of groups
+
+
+class Context(NamedTuple):
+    """What a step may draw on: randomness, the run's size, and the way to be interrupted."""
+
+    rng: np.random.Generator
+    num_samples: int
+    tick: Callable[[], None]
+    announce: Callable[[str], None]
+
+
+class Resolution(NamedTuple):
+    """What earlier stages have learnt about the Newton step."""
+
+    rank: int  # of the strong feedback
+    landmarks: Counts
+    smooth: bool = True  # whether the density has no wall, so that control variates are valid
+    controlled: bool = True  # whether they helped at the last stage
+    flat: int = 0  # directions that a symmetry leaves flat
+
+
+class Step(NamedTuple):
+    """What a full Newton step showed. Sizes are in sd of the law."""
+
+    share: float  # of it that was taken
+    damped: bool  # whether the weights limited that share
+    carried: bool  # whether it was a translation, which the particles made themselves
+    size: float  # of its tilt
+    noise: float  # the part of that size which the cloud's noise explains
+    strain: float  # the part that the weights had to follow, less that noise
+    effect: float  # the largest change that it makes to the mean of a probe
+    error: float  # the largest standard error of such a change
+    stability: float  # the least curvature of the free energy, relative to the entropy's
+    flat: int  # directions in which that is zero
+    flatness: float  # to within this much
+    remainder: float  # of the pair field, which the landmarks miss
+    resolved: bool  # whether the rank and the landmarks sufficed
+    stray: str | None  # a log mean that the cloud is far from confirming
+
+    @property
+    def signal(self) -> float:
+        return float(np.sqrt(max(self.size**2 - self.noise**2, 0)))
+
+
+class Change(NamedTuple):
+    """The last change of the field, which the next cloud weighs again for ``log Z``."""
+
+    field: Field  # before it
+    shift: np.ndarray  # (d,), by which the particles were carried
+    tilt: float  # the mean change of e / τ over the reweighted cloud
+
+
+class State(NamedTuple):
+    """A weighted cloud from ``q^blend · exp(−e / τ)^(1 − blend) / Z``, in a field of strength β."""
+
+    target: Target
+    cloud: Cloud
+    field: Field
+    tuning: Tuning
+    limits: Limits
+    resolution: Resolution
+    optima: Components  # kept in the reference, however few particles are near them
+    scouts: Cloud  # the particles that descended, before tempering began
+    beta: float
+    blend: float = 1.0
+    log_z: float = 0.0
+    log_z_variance: float = 0.0
+    moves: int = 1  # in each stage, and for each draw
+    overlap: float = 1.0  # the share of the reference's draws that are of use
+    fresh: bool = True  # whether the cloud was drawn from the reference, and so has no ancestors
+    in_wells: bool = False  # whether moves cannot make particles forget where they started
+    last: Step | None = None
+    change: Change | None = None
+    steps: float = 0.0  # of the budget
+    report: Report = Report()
+
+    @property
+    def attracting(self) -> bool:
+        """Whether the last step saw the interaction amplify a change of the law."""
+        return self.last is not None and self.last.stability < 1 + ATTRACTION
+
+    @property
+    def wide_share(self) -> float:
+        """Of the reference, for a Gaussian wider than the cloud."""
+        watching = self.target.layout.interacting and self.target.dimension <= LATTICE_LIMIT
+        return _WATCHING if watching else WIDE_WEIGHT
+
+    def walk(
+        self, starts: Walker, moves: int, context: Context, mode: Mode = Mode.SAMPLE
+    ) -> Walker:
+        """Move particles in this state's law. With no moves, evaluate their energies."""
+        transition = Hamiltonian(self.target, self.field, self.tuning, mode, self.blend)
+        return transition.walk(starts, moves, context.rng, context.tick)
+
+    def whole_blocks(self, count: float) -> int:
+        """Round a number of particles up to fill whole blocks."""
+        unit = max(self.target.block(), _LANES)
+        return int(np.ceil(count / unit)) * unit
+
+    def charged(self, moves: float, count: int, context: Context) -> "State":
+        """With so many moves of so many particles taken from the budget."""
+        batches = max(1.0, count / max(_STEP_PARTICLES, context.num_samples))
+        return self._replace(steps=self.steps + moves * batches)
+
+    def noted(self, **findings: Any) -> "State":
+        return self._replace(report=dataclasses.replace(self.report, **findings))
+
+    def on_path(self) -> "State":
+        """With this stage in the history of the tempering path."""
+        strength = self.beta if self.target.layout.interacting else 1 - self.blend
+        effective = self.cloud.size * efficiency(self.cloud.log_weight)
+        point = {"strength": strength, "log Z": self.log_z, "effective size": effective}
+        return self.recorded(point | {"field step": self.steps})
+
+    def recorded(self, series: dict[str, float]) -> "State":
+        """With one more value in each of these series of the report's history."""
+        history = self.report.history
+        longer = {name: [*history.get(name, ()), float(value)] for name, value in series.items()}
+        return self.noted(history=history | longer)
