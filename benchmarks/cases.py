@@ -100,7 +100,7 @@ def folder_cases(folder: Path, groups: tuple[str, ...] = ("models",)) -> dict[st
                 quantiles = np.transpose(answers[name]["quantiles_05_to_95"])
                 cases[name] = Case(model, reference={"x": answers[name] | {"quantiles": quantiles}})
         else:
-            for name in module.MODELS:
+            for name in getattr(module, "MODELS", ()):
                 model, data, reference = module.load(name)
                 cases[name] = Case(model, (data,), False, reference)
     return cases

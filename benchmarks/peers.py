@@ -11,11 +11,11 @@ import numpy as np
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
 from numpyro.infer.util import potential_energy
+from numpyro_vpsa.core.empirical import empirical_field, scores
+from numpyro_vpsa.core.lanes import across
+from numpyro_vpsa.api.svgd import run_svgd
 
 from numpyro_vpsa import VPSA, finite_population
-from numpyro_vpsa.dynamics.empirical import empirical_field, scores
-from numpyro_vpsa.lanes import across
-from numpyro_vpsa.svgd import run_svgd
 
 from .cases import Case, error
 
@@ -85,7 +85,7 @@ def nuts(case: Case, dense: bool = False) -> Result:
 
 def _unconstrained(case: Case) -> tuple[Any, Callable[[Any], Any]]:
     problem = VPSA(case.model).prepare(case.args, {})
-    field, size = problem.energy.empty_field(), problem.energy.dimension
+    field, size = problem.target.empty_field(), problem.target.dimension
     return problem, lambda x: problem.samples(np.asarray(x).reshape(-1, size), field)
 
 
@@ -105,7 +105,7 @@ def svgd_blackjax(case: Case) -> Result:
     import optax
 
     problem, constrain = _unconstrained(case)
-    energy, optimizer = problem.energy, optax.adam(optax.exponential_decay(0.3, 500, 0.03))
+    energy, optimizer = problem.target, optax.adam(optax.exponential_decay(0.3, 500, 0.03))
 
     @jax.jit
     def step(state: Any) -> Any:
@@ -135,13 +135,13 @@ def svgd_blackjax(case: Case) -> Result:
 def _cheapest(case: Case, make: Callable[..., Any], settings: list[tuple[int, ...]]) -> Result:
     """Try the settings in order of cost, until one passes or takes 25 s."""
     problem, constrain = _unconstrained(case)
-    latents, result = problem.energy.layout.latents, {}
+    latents, result = problem.target.layout.latents, {}
 
     def log_density(x: jax.Array) -> jax.Array:
         return -potential_energy(case.model, case.args, {}, latents.unpack(x))
 
     for setting in settings:
-        fit = make(log_density, problem.energy.dimension, *setting)
+        fit = make(log_density, problem.target.dimension, *setting)
         cold, x = timed(fit, jax.random.key(1))
         result = {"cold": cold, "error": error(case, constrain(x)), "setting": str(setting)}
         if result["error"] <= 1 or cold > 25:
@@ -208,7 +208,7 @@ def particles(case: Case, patience: float = 3.0) -> Result:
     as soon as they pass the tighter gate, which only an oracle could do.
     """
     problem, constrain = _unconstrained(case)
-    energy = problem.energy
+    energy = problem.target
 
     def force(x: jax.Array, partners: int, key: jax.Array) -> jax.Array:
         field = empirical_field(energy, x)
@@ -265,8 +265,8 @@ def replay(case: Case) -> Result:
     )
     fit.sample(jax.random.key(2), count)
     seconds, draws = timed(fit.sample, jax.random.key(3), count)
-    (path,), block = fit.paths, fit.problem.block(count)
-    energy = type(fit.problem.energy)(**vars(fit.problem.energy) | {"assume_symmetric": True})
+    (path,), block = fit.paths, fit.problem.target.block(count)
+    energy = type(fit.problem.target)(**vars(fit.problem.target) | {"symmetric": True})
     evaluations = 1 + path.moves * int(path.tuning.jumps + path.tuning.leapfrogs)
 
     @jax.jit(compiler_options={"xla_cpu_prefer_vector_width": 512})

@@ -7,7 +7,7 @@ from typing import Any
 import numpyro_vpsa
 
 TARGET = Path(__file__).with_name("api.md")
-INTERNAL = {"paths", "prepare", "complain", "from_draws"}
+INTERNAL = {"solutions", "prepare", "complain"}
 
 
 def _entry(heading: str, name: str, value: Any, call: bool = True) -> str:
@@ -21,7 +21,7 @@ def _entry(heading: str, name: str, value: Any, call: bool = True) -> str:
 
 def render() -> str:
     parts = ["# API reference\n\nMade from the docstrings by `python docs/make_api.py`.\n"]
-    results = ("Fit", "Comparison", "Simulation", "ConvergenceError", "ConvergenceWarning")
+    results = ("Fit", "Phase", "Comparison", "Simulation", "ConvergenceError", "ConvergenceWarning")
     for name in numpyro_vpsa.__all__:
         value = getattr(numpyro_vpsa, name)
         parts.append(_entry("##", name, value, call=name not in results))

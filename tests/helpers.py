@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from scipy import stats
+from scipy import special, stats
 
 from numpyro_vpsa import VPSA, mean_field, pairwise_energy
+from numpyro_vpsa.solvers.state import Context
 
 KEY = jax.random.key(0)
 FALSE_ALARM = 1e-4  # the chance that exact draws fail one assertion
@@ -17,6 +18,10 @@ Y = np.sin(1.5 * Z)
 
 def run(model, *args, key=KEY, **options):
     return VPSA(model, progress_bar=False, **options).run(key, *args)
+
+
+def context(seed=0, num_samples=1000):
+    return Context(np.random.default_rng(seed), num_samples, lambda: None, lambda _: None)
 
 
 def draws(fit, name="x"):
@@ -43,6 +48,33 @@ def assert_distribution(x, cdf):
 def grid_cdf(grid, weights):
     edges = np.append(grid - (grid[1] - grid[0]) / 2, grid[-1] + (grid[1] - grid[0]) / 2)
     return lambda x: np.interp(x, edges, np.append(0, np.cumsum(weights)))
+
+
+def dual_solution(log_base, features, penalty, start):
+    """The law ∝ base · exp(−g · features) on weighted points, and its free energy.
+
+    ``penalty(g)`` gives the value, slope and diagonal curvature of the loss's conjugate.
+    Newton's method minimises that plus ``log Z(g)``, whose least value is minus the free energy.
+    """
+
+    def objective(g):
+        logs = log_base - features @ g
+        return logs.max() + np.log(np.exp(logs - logs.max()).sum()) + penalty(g)[0]
+
+    g = start
+    for _ in range(300):
+        weights = special.softmax(log_base - features @ g)
+        mean, rows = weights @ features, weights > 1e-9
+        covariance = (features[rows].T * weights[rows]) @ features[rows] - np.outer(mean, mean)
+        _, slope, curvature = penalty(g)
+        step, level = np.linalg.solve(covariance + np.diag(curvature), mean - slope), objective(g)
+        if step @ (mean - slope) < 1e-4:
+            return weights, -level
+        with np.errstate(invalid="ignore"):
+            while not objective(g + step) < level:
+                step /= 2
+        g = g + step
+    raise AssertionError("The reference did not converge.")
 
 
 def normal(size, scale=1.0, loc=0.0, name="x"):

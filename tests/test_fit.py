@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import threading
 
@@ -61,6 +62,9 @@ def test_summary_includes_the_paths_error(network_fit, capsys):
     network_fit.print_summary()
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("interacting", "x[1]", "r_hat", "All checks passed"))
+    value, error = map(float, re.search(r"Free energy (\S+) ± (\S+)\.\n", printed).groups())
+    assert value == pytest.approx(network_fit.free_energy.mean(), abs=error)
+    assert network_fit.free_energy.std(ddof=1) / 2 <= 1.1 * error < 0.05
 
 
 def test_replay(line_fit, monkeypatch):
@@ -87,6 +91,9 @@ def test_arviz(line_fit):
     assert {"inference_library_version", "rng_key", "dynamics", "max_steps"} <= set(
         data.posterior.attrs
     )
+    np.testing.assert_array_equal(data.sample_stats["free_energy"][:, 0], line_fit.free_energy)
+    assert data.posterior.attrs["log_evidence"] == pytest.approx(line_fit.log_evidence.mean())
+    assert 0 < data.posterior.attrs["free_energy_error"] < 0.05
     left_out = [line_posterior(np.delete(Z, i), np.delete(Y, i)) for i in range(len(Z))]
     exact = sum(
         stats.norm.logpdf(y, m * z, np.hypot(1, s * z))
@@ -102,6 +109,8 @@ def test_arviz_plots_and_diagnostics(network_fit):
     for plot in (az.plot_trace, az.plot_pair, az.plot_forest):
         assert plot(data, var_names=["x"]) is not None
     assert [len(ax.lines) for ax in network_fit.plot_diagnostics().axes] == [4, 4, 4, 4, 5]
+    strengths = network_fit.plot_diagnostics().axes[0].lines[0].get_ydata()
+    assert strengths[0] < strengths[-1] == 1
     with pytest.raises(ValueError, match="log_predictive_density"):
         network_fit.to_arviz(log_likelihood=True)
 

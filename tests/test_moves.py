@@ -1,4 +1,4 @@
-"""The parts of the default dynamics that its speed rests on."""
+"""Resampling, references and moves, each by itself."""
 
 import jax
 import jax.numpy as jnp
@@ -6,21 +6,64 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import FALSE_ALARM, assert_distribution, normal
+from helpers import FALSE_ALARM, assert_distribution, assert_moments, context, limit, normal
 from scipy import stats
 
 from numpyro_vpsa import VPSA
-from numpyro_vpsa.dynamics.ensemble import Ensemble
-from numpyro_vpsa.dynamics.hmc import Tuning, Walker
-from numpyro_vpsa.dynamics.witnesses import GROUPS, lattice
+from numpyro_vpsa.core.cloud import efficiency, resample
+from numpyro_vpsa.moves.hmc import Mode, Walker
+from numpyro_vpsa.moves.jumps import Components, fit_reference
+from numpyro_vpsa.moves.metric import fit_metric
+from numpyro_vpsa.solvers.groups import GROUPS, variates
+from numpyro_vpsa.solvers.start import blank_state
+
+
+def resting(model, **tuning):
+    target = VPSA(model).prepare((), {}).target
+    state = blank_state(target, target.empty_field())
+    return state._replace(tuning=state.tuning._replace(**tuning))
 
 
 def moved(model, starts, moves, step_size, curvature):
-    problem = VPSA(model).prepare((), {})
-    ensemble = Ensemble(problem, np.random.default_rng(0), lambda: None)
-    metric, mixture = ensemble.tuning[:2]
-    tuning = Tuning.of(metric, mixture, step_size, leapfrogs=2, jumps=0, curvature=curvature)
-    return ensemble.walk(Walker.at(starts.astype(np.float32)), moves, tuning=tuning)
+    state = resting(model, step_size=step_size, curvature=curvature)
+    return state.walk(Walker.at(starts.astype(np.float32)), moves, context())
+
+
+def test_resampling_rounds_each_count_and_is_unbiased():
+    rng = np.random.default_rng(0)
+    weight = np.r_[0.0, rng.exponential(size=30) ** 3, 0.0]
+    expected = 50 * weight / weight.sum()
+    batches = [resample(rng, weight, 50) for _ in range(4000)]
+    counts = np.array([np.bincount(rows, minlength=32) for rows in batches])
+    assert ((counts == np.floor(expected)) | (counts == np.ceil(expected))).all()
+    assert np.abs(counts.mean(0) - expected).max() < limit(32) * 0.5 / 4000**0.5
+    assert all(np.count_nonzero(np.diff(rows)) + 1 == len(set(rows)) for rows in batches)
+
+
+def test_efficiency_is_the_share_of_particles_that_count():
+    assert efficiency(np.r_[np.full(25, -1e4), np.full(75, -np.inf)]) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("size", [3, 70, 300])
+def test_a_reference_is_normalised_and_draws_from_its_own_density(size):
+    """Only then do importance weights for a normalised target have mean one."""
+    scales, rng = np.geomspace(0.1, 10, size), np.random.default_rng(0)
+    points = (scales * rng.normal(size=(2000, size))).astype(np.float32)
+    gradients = (points / scales**2).astype(np.float32)
+    metric = fit_metric(points, gradients)
+    reference = fit_reference(points, gradients, metric, Components.none(size))
+    state = resting(lambda: normal(size, scales), reference=reference, metric=metric)
+    starts = Walker.at(rng.normal(size=(20_000, size)).astype(np.float32), rng.random(20_000))
+    drawn = state.walk(starts, 0, context(), Mode.PROPOSE)
+    weights = np.exp(-drawn.energy.astype(float) - drawn.log_reference)
+    assert abs(weights.mean() - 1) < limit() * stats.sem(weights) + 1e-3  # and rounding
+
+
+def test_a_blend_leaves_the_geometric_mean_alone():
+    """The reference is a standard normal, so half of each gives precision (1 + 4) / 2."""
+    state = resting(lambda: normal(70, 0.5, 1.0), step_size=0.3, leapfrogs=3)._replace(blend=0.5)
+    walkers = state.walk(Walker.at(np.ones((512, 70), np.float32)), 60, context())
+    assert_moments(walkers.position.ravel(), 0.8, 2.5**-0.5)
 
 
 def test_large_steps_are_exact_on_a_gaussian_of_the_right_curvature():
@@ -41,7 +84,7 @@ def test_any_curvature_leaves_the_law_alone(curvature):
 @pytest.mark.parametrize("size", [2, 5])
 def test_lattice_groups_are_unbiased_and_quieter_than_independent_variates(size):
     rng, members = np.random.default_rng(0), 256
-    points = np.hstack([lattice(rng, GROUPS * members, size) for _ in range(50)])
+    points = np.hstack([variates(rng, GROUPS * members, size - 1) for _ in range(50)])
     products = np.prod(0.5 + points, 0)
     means = products.reshape(-1, members).mean(1)
     assert stats.ttest_1samp(means, 1.0).pvalue > FALSE_ALARM
@@ -60,7 +103,7 @@ def test_compiled_code_is_shared_by_new_data_and_by_nothing_else():
             x = normal(2)
             numpyro.factor("f", data * jnp.sum(wave(jax.jit(function)(x, x + 1))))
 
-        return VPSA(model).prepare((), {}).energy.program.code
+        return VPSA(model).prepare((), {}).target.program.code
 
     assert code(lambda a, b: a - b, 3.0) == code(lambda a, b: a - b, 4.0)
     functions = [
@@ -73,14 +116,3 @@ def test_compiled_code_is_shared_by_new_data_and_by_nothing_else():
         lambda a, b: 3.0000005 * a,
     ]
     assert len(set(map(code, functions))) == len(functions)
-
-
-def test_a_straggler_goes_only_if_it_is_both_high_and_stuck():
-    problem, rng = VPSA(lambda: normal(1000)).prepare((), {}), np.random.default_rng(0)
-    x = rng.normal(size=(128, 1000))
-    x[:2] *= 1.2
-    accepted = np.r_[0.1, 0.9, 0.1, np.ones(125)]
-    walkers = Walker.at(x)._replace(energy=np.sum(x**2, 1) / 2, accepted=accepted)
-    kept, lost = Ensemble(problem, rng, lambda: None).drop_stragglers(walkers, 1)
-    assert lost == 1
-    np.testing.assert_array_equal(kept.position[1:], x[1:])

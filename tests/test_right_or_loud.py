@@ -7,6 +7,8 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from helpers import (
+    Y,
+    Z,
     assert_distribution,
     assert_moments,
     draws,
@@ -14,17 +16,23 @@ from helpers import (
     funnel,
     improper,
     limit,
+    network,
     normal,
     run,
-    spring,
 )
 from scipy import stats
 
-from numpyro_vpsa import Adaptive, ConvergenceError, ConvergenceWarning, mean_field, pairwise_energy
+from numpyro_vpsa import (
+    Adaptive,
+    ConvergenceError,
+    ConvergenceWarning,
+    mean_field,
+    predictively_oriented,
+)
 
 
 def test_funnel_is_loud():
-    with pytest.raises(ConvergenceError, match="Reparameterise") as error:
+    with pytest.raises(ConvergenceError, match="diverged.*Reparameterise") as error:
         run(funnel, num_chains=2)
     assert error.value.fit.get_samples()["v"].shape == (2000,)
 
@@ -39,9 +47,11 @@ def test_improper_posterior_is_loud(model):
         run(model)
 
 
-def test_attraction_without_a_minimum_is_loud():
-    with pytest.raises(ConvergenceError):
-        run(lambda: numpyro.factor("pull", mean_field("m", normal(1)[0]) ** 2), num_chains=1)
+@pytest.mark.parametrize("power", [2, 3])
+def test_attraction_without_a_minimum_is_loud(power):
+    """Under the cube, m = 0 is a local minimum, but the free energy falls without end beyond it."""
+    with pytest.raises(ConvergenceError, match="no minimum"):
+        run(lambda: numpyro.factor("pull", mean_field("m", normal(1)[0]) ** power), num_chains=1)
 
 
 @pytest.mark.parametrize(
@@ -70,27 +80,51 @@ def test_modes_beyond_the_reach_of_jumps_are_loud():
         run(model, num_chains=1, dynamics=Adaptive(max_steps=150))
 
 
-def test_chains_land_in_phases_and_say_when_they_differ():
-    def model():
-        x = flat(1)[0]
-        numpyro.factor("wells", 1.5 * x**2 - x**4 / 4)
-        pairwise_energy("spring", lambda u, v: 2 * (u - v) ** 2, x)
-
-    with pytest.raises(ConvergenceError, match="different phases") as error:
-        run(model, num_chains=16)
-    means = error.value.fit.get_samples(group_by_chain=True)["x"].mean(1)
-    np.testing.assert_allclose(np.abs(means), 1.63, atol=0.06)
-    assert all(check.stability > 0 for check in error.value.fit.checks)
-
-
-def test_budget_is_named_and_warn_returns_the_fit():
-    with pytest.warns(ConvergenceWarning, match=r"Adaptive\(max_steps=5\)"):
-        fit = run(spring, 20.0, dynamics=Adaptive(max_steps=5), on_failure="warn")
+def test_budget_is_named_only_when_it_was_the_limit_and_warn_returns_the_fit():
+    with pytest.warns(ConvergenceWarning, match=r"Adaptive\(max_steps=1\)"):
+        fit = run(network, Z, 3 * Y, dynamics=Adaptive(max_steps=1), on_failure="warn")
     assert "NOT CONVERGED" in repr(fit)
+    assert "minimum" not in fit.failure
+    assert np.isnan(fit.free_energy).all()
+    with pytest.raises(ConvergenceError) as error:
+        run(improper)
+    assert "max_steps" not in str(error.value)
+
+
+def test_a_scale_that_can_vanish_under_the_log_score_is_loud():
+    def model():
+        scale = numpyro.sample("scale", dist.HalfNormal(2.0))
+        numpyro.sample("y", dist.Normal(normal(1), scale), obs=Y)
+
+    with pytest.raises(ConvergenceError, match="noise scale"):
+        run(predictively_oriented(model))
+
+
+@pytest.mark.parametrize(
+    ("size", "place", "width", "weight"), [(1, 1.0, 0.02, 0.03), (4, 0.0, 0.03, 0.4)]
+)
+def test_a_spike_gets_its_weight(size, place, width, weight):
+    def model():
+        x = flat(size)
+        slab, spike = dist.Normal().log_prob(x).sum(), dist.Normal(place, width).log_prob(x).sum()
+        numpyro.factor("modes", jnp.logaddexp(np.log1p(-weight) + slab, np.log(weight) + spike))
+
+    fit = run(model, num_samples=5000)
+    slab = np.diff(stats.norm.cdf([place - 4 * width, place + 4 * width]))[0] ** size
+    mass, inside = weight + (1 - weight) * slab, np.abs(draws(fit) - place).max(1) < 4 * width
+    assert abs(inside.mean() - mass) < limit() * np.sqrt(mass * (1 - mass) / inside.size)
+    np.testing.assert_allclose(fit.log_evidence, 0, atol=0.1)
 
 
 def test_heavy_tails():
-    assert_distribution(draws(run(lambda: numpyro.sample("x", dist.Cauchy()))), stats.cauchy.cdf)
+    freedom = np.array([1.0, 2.0, 30.0])
+    fit = run(lambda: numpyro.sample("x", dist.StudentT(freedom, 5.0, 0.1)), num_samples=10_000)
+    levels = stats.t.cdf(draws(fit), freedom, 5.0, 0.1)
+    assert_distribution(levels, stats.uniform.cdf)
+    beyond = np.sum(np.abs(levels - 0.5) > 0.497, 0)
+    assert np.abs(beyond - 240).max() < limit(3) * 240**0.5
+    density = stats.t.logpdf(draws(fit), freedom, 5.0, 0.1).sum(1)
+    np.testing.assert_allclose(fit.statistics["potential_energy"].ravel(), -density, atol=0.01)
 
 
 def test_a_wall_does_not_bias_the_field():
@@ -108,7 +142,7 @@ def test_a_scale_that_float32_cannot_resolve_is_loud_and_float64_solves_it():
     def model():
         numpyro.sample("x", dist.Normal(1e4, 1e-4))
 
-    with pytest.raises(ConvergenceError):
+    with pytest.raises(ConvergenceError, match="'x'.*enable_x64"):
         run(model, num_chains=1)
     with jax.enable_x64(True):
         fit = run(model)

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, Y, Z, assert_moments, draws, line, network, run, spring
+from helpers import KEY, Y, Z, assert_moments, line, network, run, spring
 from numpyro.infer import init_to_uniform
 
 from numpyro_vpsa import Langevin, Stein, load, mean_field, pairwise_energy
@@ -109,18 +109,50 @@ def archived(y):
     numpyro.sample("y", dist.Normal(mean_field("m", x), 1.0), obs=y)
 
 
-@pytest.mark.parametrize("name", ["1_adaptive", "1_langevin", "1_stein", "2_adaptive"])
-def test_released_formats_still_open_and_replay(name):
-    path = DATA / f"format_{name}.npz"
-    fit, stored = load(path, archived, 2.0), np.load(path)["samples/x"]
-    np.testing.assert_array_equal(draws(fit), stored.ravel())
+def wide(size):
+    """The model behind data/format_2_wide.npz, which has the same law. Never change it."""
+    numpyro.sample("x", dist.Normal(1.0, 0.5**0.5).expand([size]))
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("format_*.npz")), ids=lambda path: path.stem)
+def test_released_formats_open_whole_and_replay(path, tmp_path):
+    call = (wide, 70) if "wide" in path.name else (archived, 2.0)
+    fit, stored = load(path, *call), dict(np.load(path))
     assert_moments(fit.sample(KEY, 400)["x"], 1, 0.5**0.5)
     with jax.enable_x64(True):
-        assert_moments(load(path, archived, 2.0).sample(KEY, 400)["x"], 1, 0.5**0.5)
+        assert_moments(load(path, *call).sample(KEY, 400)["x"], 1, 0.5**0.5)
+    assert fit.summary()["x"]["mean"] == pytest.approx(stored["samples/x"].mean((0, 1)))
+    assert len(fit.phases) == 1
+    assert len(fit.plot_diagnostics().axes[0].lines) >= len(fit.checks)
+    np.testing.assert_array_equal(fit.to_arviz().posterior["x"], stored["samples/x"])
+
+    fit.save(again := tmp_path / "fit.npz")
+    assert_same(fit, load(again, *call))
+    saved = dict(np.load(again))
+    headers = [json.loads(str(arrays.pop("header"))) for arrays in (stored, saved)]
+    for old, new in zip(*(header["checks"] for header in headers), strict=True):
+        np.testing.assert_equal(old, {name: new[name] for name in old})
+    for name, array in stored.items():
+        if not name.startswith("fingerprint/"):
+            np.testing.assert_array_equal(saved[name], array, name)
 
 
-def test_format_1_keeps_its_plain_leapfrog_when_saved_again(tmp_path):
+def test_format_1_keeps_its_plain_leapfrog():
     fit = load(DATA / "format_1_adaptive.npz", archived, 2.0)
     assert [path.tuning.curvature for path in fit.paths] == [0, 0]
+
+
+def test_phases_and_warps_are_saved(tmp_path):
+    def model():
+        x = numpyro.sample("x", dist.Cauchy())
+        numpyro.factor("order", 2 * mean_field("m", jnp.tanh(x)) ** 2)
+
+    fit = run(model)
     fit.save(tmp_path / "fit.npz")
-    assert_same(fit, load(tmp_path / "fit.npz", archived, 2.0))
+    loaded = load(tmp_path / "fit.npz", model)
+    assert_same(fit, loaded)
+    assert len(loaded.phases) == 2
+    assert loaded.paths[0].warp is not None
+    jax.tree.map(
+        np.testing.assert_array_equal, *([vars(p) for p in f.phases] for f in (fit, loaded))
+    )

@@ -24,10 +24,10 @@ class Cloud(NamedTuple):
     def weight(self) -> np.ndarray:
         return weights(self.log_weight)
 
-    def take(self, rows: np.ndarray) -> "Cloud":
+    def take(self, rows: np.ndarray | slice) -> "Cloud":
         """Those particles, with equal weights."""
-        rows_of = (leaf[rows] for leaf in (self.position, self.gradient, self.energy))
-        return Cloud(*rows_of, np.zeros(len(rows)))
+        energy = self.energy[rows]
+        return Cloud(self.position[rows], self.gradient[rows], energy, np.zeros(len(energy)))
 
     def resampled(self, rng: np.random.Generator, count: int) -> "Cloud":
         return self.take(resample(rng, self.weight, count))
@@ -41,8 +41,9 @@ def log_mean_exp(logs: np.ndarray) -> float:
 
 def weights(log_weight: np.ndarray) -> np.ndarray:
     """Weights of mean one."""
-    logs = log_weight - log_mean_exp(log_weight)
-    return np.where(logs > _LEAST_LOG_WEIGHT, np.exp(logs), 0.0)
+    logs = log_weight - log_weight.max()
+    weight = np.where(logs > _LEAST_LOG_WEIGHT, np.exp(logs), 0.0)
+    return weight / weight.mean()
 
 
 def efficiency(log_weight: np.ndarray) -> float:

@@ -136,9 +136,9 @@ def join(blocks: Any) -> Tree:
     return blocks[0] if len(blocks) == 1 else jax.tree.map(lambda *b: np.concatenate(b), *blocks)
 
 
-def block_size(width: int, count: int = 0) -> int:
+def block_size(width: int, count: int = 0, small: bool = False) -> int:
     """Particles per compiled call, of ``count`` whose largest array has ``width`` entries."""
     sizes = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
-    most = sizes.usual if count < _MANY_DRAWS else sizes.largest
+    most = sizes.usual >> small if count < _MANY_DRAWS else sizes.largest
     least = _LANES if width < _WIDE else _LANES // 2
-    return int(np.clip(2 ** np.round(np.log2(sizes.entries / width)), least, most))
+    return int(np.clip(2 ** np.round(np.log2((sizes.entries >> small) / width)), least, most))

@@ -27,6 +27,7 @@ from .warp import Warp
 POSITION, MEANS, BATCH_KEY = 0, 1, 4  # places among the program's arguments
 # This far above its mean a log feature grows linearly, so that a poor field digs no deep well.
 _LOG_CAP = 15.0
+_CHEAP = 16  # entries in a particle's largest array, below which a call costs more than its work
 
 
 class Kind(StrEnum):
@@ -103,7 +104,9 @@ class Target:
 
     def block(self, count: int = 0) -> int:
         """Particles per compiled call, when there are ``count`` to move."""
-        return block_size(self.width, count)
+        # A block is also the least cloud, and an ordinary model needs only a small one.
+        small = not self.layout.interacting and self.width > _CHEAP
+        return block_size(self.width, count, small)
 
     def outputs(self, kind: Kind) -> tuple[Output, ...]:
         return self.program.outputs(kind)

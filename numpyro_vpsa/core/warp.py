@@ -27,7 +27,13 @@ class Warp(NamedTuple):
 
     def inverse(self, x: np.ndarray) -> np.ndarray:
         heavy = self.scale > 0
-        return np.where(heavy, np.arcsinh((x - self.centre) / np.where(heavy, self.scale, 1)), x)
+        u = np.arcsinh((x - self.centre) / np.where(heavy, self.scale, 1))
+        return np.where(heavy, u, x).astype(self.scale.dtype)
+
+
+def warped(warp: Warp | None, x: np.ndarray) -> np.ndarray:
+    """Rows of positions in the warp's coordinates."""
+    return x if warp is None else warp.inverse(x)
 
 
 def unwarped(warp: Warp | None, u: np.ndarray) -> np.ndarray:

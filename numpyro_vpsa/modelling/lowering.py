@@ -83,6 +83,10 @@ def unconstrained(problem: Problem, samples: Mapping[str, Any], source: str) -> 
             f"{source} must give every latent site the same, positive number of draws."
         )
 
+    for name, rows in values.items():
+        if rows.shape[1:] != (shape := problem.target.program.shape((Kind.VALUE, name))):
+            raise ValueError(f"{source} gives {name!r} shape {rows.shape[1:]}, not {shape}.")
+
     def one(values: dict[str, jax.Array]) -> jax.Array:
         return latents.pack(trace.unconstrain(call, values, dict(latents.shapes), source))
 

@@ -15,7 +15,7 @@ from ..core.target import Target
 from .jumps import Reference
 from .metric import Metric
 
-_DIVERGENCE = 1000.0  # the energy error that NumPyro's NUTS also calls a divergence
+DIVERGENCE = 1000.0  # the energy error that NumPyro's NUTS also calls a divergence
 _JITTER = 0.4  # steps vary by this share either way, which breaks resonances
 # This share of steps is cut by up to that factor, so that a particle can enter and leave a neck.
 _SHORT_SHARE, _SHORTEST = 0.1, 20.0
@@ -54,7 +54,7 @@ class Walker(NamedTuple):
     pace: np.ndarray  # multiplies the step size
     accepted: np.ndarray
     jumped: np.ndarray
-    diverged: np.ndarray
+    worst_error: np.ndarray  # in the energy of a trajectory
 
     @staticmethod
     def at(position: np.ndarray, pace: np.ndarray | float = 1.0) -> "Walker":
@@ -182,20 +182,22 @@ class Hamiltonian(NamedTuple):
         descended = usable & (end.energy < particle.energy)
         accept = jnp.where(self.mode == Mode.MINIMISE, descended, threshold < chance) | (step == 0)
         # A calm trajectory that ends where the density is zero has only met a wall.
-        diverged = ~(jnp.where(end.energy == jnp.inf, kinetic, error) < _DIVERGENCE)
+        blame = jnp.nan_to_num(jnp.where(end.energy == jnp.inf, kinetic, error), nan=jnp.inf)
         adapting = flying & (self.mode != Mode.SAMPLE)
-        return Walker(
-            *(jnp.where(accept, new, old) for new, old in zip(end[:4], particle, strict=False)),
-            particle.pace * jnp.where(adapting, jnp.where(accept, _SPEED_UP, _SLOW_DOWN), 1.0),
+        pace = jnp.where(adapting, jnp.where(accept, _SPEED_UP, _SLOW_DOWN), 1.0)
+        tallies = (
+            particle.pace * pace,
             particle.accepted + flying * chance,
             particle.jumped + jumping * chance,
-            particle.diverged + (flying & diverged),
+            jnp.maximum(particle.worst_error, jnp.where(flying, blame, 0)),
         )
+        kept = (jnp.where(accept, new, old) for new, old in zip(end[:4], particle, strict=False))
+        return Walker._make([*kept, *tallies])
 
     def _integrate(
         self, start: Walker, normal: jax.Array, h: jax.Array, count: jax.Array, known: jax.Array
     ) -> tuple[Walker, jax.Array]:
-        """The end of ``count`` leapfrogs from momentum ``normal``, and the kinetic energy gained."""
+        """The end of ``count`` leapfrogs from momentum ``normal``, and the kinetic gain."""
         metric, blend = self.tuning.metric, self.blend
         referring = (self.tuning.jumps > 0) | (self.mode == Mode.PROPOSE)
 
@@ -225,6 +227,13 @@ class Hamiltonian(NamedTuple):
 
     def _typed(self, known: bool) -> "Hamiltonian":
         real, tuning = self.target.dtype.type, self.tuning
-        counts: Any = np.int32([tuning.leapfrogs, tuning.jumps, self.mode, self.nudge_at])
-        tuning = Tuning(*tuning[:2], real(tuning.step_size), *counts[:2], real(tuning.curvature))
-        return Hamiltonian(*self[:2], tuning, counts[2], real(self.blend), counts[3], known)
+        counts: Any = np.array([tuning.leapfrogs, tuning.jumps, self.mode, self.nudge_at], np.int32)
+        tuning = tuning._replace(
+            step_size=real(tuning.step_size),
+            leapfrogs=counts[0],
+            jumps=counts[1],
+            curvature=real(tuning.curvature),
+        )
+        return Hamiltonian(
+            self.target, self.field, tuning, counts[2], real(self.blend), counts[3], known
+        )

@@ -17,12 +17,12 @@ from .metric import Metric
 MIXTURE_LIMIT = 64  # dimensions; above it a cloud is too small to fit several covariances
 # Weights of the safeguards: the optima, and a Gaussian and a Cauchy law around the whole cloud.
 _OPTIMA_WEIGHT, WIDE_WEIGHT, _CAUCHY_WEIGHT = 0.1, 0.03, 0.02
-_WIDENING = 2.0  # of those last two, so that they outlast the cloud's own tails
+_WIDENING = 1.5  # of those last two, so that they outlast the cloud's own tails
 _FLOOR = 0.1  # of the weight is spread evenly, so that a small cluster is still proposed
-_EM_STEPS = 3  # more improve the jumps' acceptance by too little to pay
+_EM_STEPS = 4  # more improve the jumps' acceptance by too little to pay
 _FIT_POINTS = 1024  # likewise
 _FAR_SEEDS = 16  # clusters found by distance alone, however small they are
-_SLOTS = 8  # places for optima come in multiples of this, so that few shapes are compiled
+_SLOTS = 8  # places for optima, or a power of two more, so that few shapes are compiled
 _LEAST_RADIUS = 1e-6  # of the Cauchy's divisor, which keeps its draws finite
 
 
@@ -195,7 +195,7 @@ def _lay_out(parts: Components, optima: int, wide: float, dtype: np.dtype) -> Mi
     means = np.vstack([gaps, np.zeros((2, size))])
     factors = np.concatenate([parts.factors, [_WIDENING * spread] * 2])
     # Splitting the Gaussians into copies fills the places.
-    places = component_count(size) + _SLOTS * max(1, -(-optima // _SLOTS)) + 1
+    places = component_count(size) + int(2 ** np.ceil(np.log2(max(optima, _SLOTS)))) + 1
     rows = np.r_[np.arange(places) % (len(weights) - 1), len(weights) - 1]
     weights, means, factors = (weights / np.bincount(rows))[rows], means[rows], factors[rows]
     inverses = np.linalg.inv(factors)

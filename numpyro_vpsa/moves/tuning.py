@@ -28,16 +28,23 @@ class Limits(NamedTuple):
     rejection: float = _CAREFUL_REJECTION  # while they do not
     cuts: int = 0  # of the step size so far
 
+    @property
+    def in_neck(self) -> bool:
+        """Whether the target narrows somewhere. A first cut may be only for a steep wall."""
+        return self.cuts > 1
+
 
 def jump_rate(tuning: Tuning, walkers: Walker, moves: int) -> float:
     """The share of jumps that were accepted."""
     return float(walkers.jumped.mean()) / (moves * max(tuning.jumps, 1))
 
 
-def retuned(tuning: Tuning, walkers: Walker, moves: int, limits: Limits) -> Tuning:
-    """A new metric, step size and counts. The reference stays."""
+def retuned(
+    tuning: Tuning, walkers: Walker, moves: int, limits: Limits, refit: bool = True
+) -> Tuning:
+    """A new step size and counts, and with ``refit`` a new metric. The reference stays."""
     rows = slice(None, None, max(1, len(walkers.position) // _TUNING_POINTS))
-    metric = fit_metric(walkers.position[rows], walkers.gradient[rows])
+    metric = fit_metric(walkers.position[rows], walkers.gradient[rows]) if refit else tuning.metric
     # The energy error is near normal, with a standard deviation that grows as the step squared.
     rejection = np.clip(1 - walkers.accepted.mean() / moves, 1e-3, 1 - 1e-3)
     success = jump_rate(tuning, walkers, moves)

@@ -94,7 +94,7 @@ class Fit(Record):
         means = {name: rows.mean(0) for name, rows in self.mean_fields.items()}
         stride = -(-self.positions[..., 0].size // _PHASE_DRAWS)
         own = {name: _grouped(self.samples[name], False, 0)[::stride] for name in names}
-        phases = [(self.free_energy.mean(), means, own)]
+        phases: list[tuple[Any, ...]] = [(self.free_energy.mean(), means, own)]
         for value, field, points in self.others:
             samples = problem.samples(points, field)
             phases.append((value, problem.mean_fields(field), {n: samples[n] for n in names}))

@@ -10,8 +10,10 @@ _MESSAGES = {
         "very near a phase transition. Change the temperature a little."
     ),
     Cause.COLLAPSE: (
-        "The population is collapsing onto single observations in mean_field {site!r}, so the "
-        "free energy has no minimum. Fix the noise scale, or bound it away from zero."
+        "The population has narrowed in {where} beyond what floating point can resolve. Under a "
+        "log score, a noise scale that can approach zero lets it collapse onto single "
+        "observations: fix that scale, or bound it away from zero. Otherwise centre and rescale "
+        "the data, or call numpyro.enable_x64()."
     ),
     Cause.DISAGREEMENT: (
         "Independent clouds disagree about {where} (by {value:.2g} sd, where {limit:.2g} is "

@@ -17,14 +17,12 @@ from ..core.program import Program, jit_quickly, stage
 from ..core.target import Kind
 from ..modelling import trace
 from ..modelling.scores import PredictiveModel, Units
-from ..moves.metric import leading_axes
 from .record import Record
 from .summary import require_probability
 
 _FEATURES = Kind.FEATURE, ""  # all of them, packed
-_CALIBRATION_FLOATS = 2**24  # of features, which bounds the memory
-_CALIBRATION_RANK, _PARTICLES_EACH = 128, 16  # more directions than these would fit noise
-_CALIBRATION_CUT = 1e-2  # of the largest singular value, likewise
+_CALIBRATED_MEANS, _PARTICLES_EACH = 128, 16  # more means than these would fit noise
+_CALIBRATION_CUT = 1e-4  # of the largest variance among them, likewise
 _UNITS_AT_ONCE = 1024  # which bounds the memory of their weights
 
 
@@ -230,16 +228,15 @@ def _calibrated(fit: Record, points: np.ndarray, weights: np.ndarray, field: Fie
     usable = np.flatnonzero(~target.is_log)
     if not usable.size or target.layout.subsampled or np.isnan(fit.checks[0].field_error):
         return weights
-    usable = usable[:: 1 + count * usable.size // _CALIBRATION_FLOATS]
+    usable = usable[:: -(-usable.size // min(_CALIBRATED_MEANS, count // _PARTICLES_EACH + 1))]
     gaps = np.vstack([rows[:, usable] for rows in features_in_blocks(target, field, points)])
     gaps = gaps - field.mean[usable].astype(float)
-    spread = np.sqrt(np.maximum(weights @ gaps**2 - (weights @ gaps) ** 2, 0))
-    gaps = gaps[:, spread > 0] / spread[spread > 0]
-    root = np.sqrt(weights)[:, None]
-    if gaps.shape[1] > (rank := min(_CALIBRATION_RANK, count // _PARTICLES_EACH)):
-        gaps = gaps @ leading_axes(root * (gaps - weights @ gaps), rank)
-    centred = root * (gaps - weights @ gaps)
-    return weights - root[:, 0] * np.linalg.lstsq(centred.T, weights @ gaps, _CALIBRATION_CUT)[0]
+    missed = weights @ gaps
+    centred = gaps - missed
+    covariance = (centred.T * weights) @ centred
+    scale = 1 / np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), np.inf))
+    inverse = np.linalg.pinv(covariance * scale * scale[:, None], _CALIBRATION_CUT, hermitian=True)
+    return weights * (1 - centred @ (scale * (inverse @ (scale * missed))))
 
 
 @jit_quickly(static_argnums=5)

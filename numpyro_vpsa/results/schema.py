@@ -178,7 +178,7 @@ def _from_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
 
 def _from_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     """Its clouds have equal weights, its data their full weight, and it has no free energy."""
-    added = {
+    added: Arrays = {
         name.replace(".chunks", ".data_weight"): np.ones(array.shape)
         for name, array in arrays.items()
         if name.startswith("paths/") and name.endswith(".chunks")

@@ -1,11 +1,11 @@
 """The default dynamics: independent tempered clouds, and the path that each stores."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count as counting
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from ..core.parallel import Workers
 from ..core.problem import Problem
 from ..core.solution import Cause, Chain, Finding, Minimum, Replayed, Seeds, Solution
 from ..core.target import Target
-from ..core.warp import Warp, unwarped
-from ..moves.hmc import Hamiltonian, Tuning, Walker
+from ..core.warp import Warp, unwarped, warped
+from ..moves.hmc import DIVERGENCE, Hamiltonian, Tuning, Walker
 from . import checks, loop, phases
 from .groups import LATTICE_LIMIT
 from .loop import Outcome
@@ -26,9 +26,8 @@ from .phases import Branch
 from .refine import refine
 from .start import first_state
 from .state import Context, State
+from .verdict import Verdict, clouds_needed, judge
 
-# Where only their gaps show the error. Wells show in many probes at once, and one ξ in few.
-_CLOUDS_IN_WELLS, _SIMULATED_CLOUDS = 2, 4
 _FAILED_MOVES = 4  # for the draws of a chain that failed, which more would not mend
 _PHASE_POINTS = 1024  # kept of each other phase, which is enough to start from it
 
@@ -59,8 +58,8 @@ class Adaptive:
         require_full_data(problem.target, "The default dynamics")
         run = _Run(problem, seeds, num_samples, workers, self.max_steps)
         outcomes, others = run.solve()
-        for round_ in counting(1):
-            yield run.judge(outcomes)._replace(others=others)
+        for round_ in counting(2):
+            yield run.solution(outcomes)._replace(others=others)
             outcomes = run.each([_restarted(state) for state, _ in outcomes], [refine], round_)
 
 
@@ -95,7 +94,7 @@ class AdaptivePath(NamedTuple):
                 energy = energy + np.asarray(self.warp.log_jacobian(walkers.position))
             statistics = {
                 "accept_prob": walkers.accepted / moves,
-                "diverging": walkers.diverged > 0,
+                "diverging": walkers.worst_error > DIVERGENCE,
                 "potential_energy": energy,
             }
             yield Replayed(unwarped(self.warp, walkers.position), statistics)
@@ -125,10 +124,11 @@ class _Run(NamedTuple):
         """A cloud for each chain and any more that judging them needs; and the other phases."""
         self.workers.monitor.phase("finding the modes")
         (first,) = self.workers.map(partial(first_state, self.problem), [self.pilot(0)])
-        target, chains = first.target, len(self.seeds.chains)
+        target = first.target
         if not target.layout.interacting:
-            return self.each([first] * chains, [loop.bridge, refine]), ()
-        if not (attracting := phases.attracts(first)):
+            return self.ordinary(first), ()
+        (attracting,) = self.workers.map(phases.attracts, [first])
+        if not attracting:
             if target.dimension > LATTICE_LIMIT or target.simulated:
                 outcomes = self.independent(first)
             else:
@@ -137,15 +137,29 @@ class _Run(NamedTuple):
         if not attracting:
             return outcomes, ()
         self.workers.monitor.phase("looking for phases")
-        if (points := self.problem.branch) is not None:
-            points = points if target.warp is None else target.warp.inverse(points)
-            points = points.astype(target.dtype)
-            return self.branching(
-                self.follow(phases.origin_at(first, points, points, self.pilot(1)))
-            ), ()
+        if self.problem.branch is not None:
+            points = warped(target.warp, self.problem.branch)
+            origin = partial(phases.origin_at, first, points, points)
+            return self.branching(self.follow(*self.workers.map(origin, [self.pilot(1)]))), ()
         context_of = partial(self.pilot, 2)
         best, *rest = phases.search(first, context_of, self.max_steps, self.workers)
         return self.branching(best), tuple(_minimum(branch.state, self.pilot(3)) for branch in rest)
+
+    def ordinary(self, first: State) -> list[Outcome]:
+        """Clouds without a field. A neck that one of them has met, all have to be able to enter."""
+        outcomes = self.each([first] * len(self.seeds.chains), [loop.bridge, refine])
+        wary = [state for state, _ in outcomes if state.limits.in_neck]
+        if not wary or any(failure for _, failure in outcomes):
+            return outcomes
+        least = min(wary, key=lambda state: state.limits.cuts)
+        settings: dict[str, Any] = {
+            "limits": least.limits,
+            "tuning": least.tuning,
+            "moves": least.moves,
+        }
+        unwary = [state._replace(**settings) for state, _ in outcomes if not state.limits.in_neck]
+        again = iter(self.each(unwary, [refine], round_=1))
+        return [outcome if outcome.state.limits.in_neck else next(again) for outcome in outcomes]
 
     def follow(self, origin: State) -> Branch:
         follow = partial(phases.follow, origin, max_steps=self.max_steps)
@@ -156,7 +170,7 @@ class _Run(NamedTuple):
         chains = len(self.seeds.chains)
         if pilot.failure:
             return [Outcome(pilot.state, pilot.failure)] * chains
-        if _needs_witnesses(pilot.state) and not pilot.state.resolution.flat:
+        if clouds_needed(pilot.state) > 1 and not pilot.state.resolution.flat:
             return self.independent(pilot.origin)
         return self.each([pilot.state] * chains, [refine])
 
@@ -164,14 +178,13 @@ class _Run(NamedTuple):
         """Clouds that share nothing but their origin."""
         legs, chains = [loop.bridge, loop.temper, refine], len(self.seeds.chains)
         outcomes = self.each([origin] * chains, legs)
-        sound = not any(failure for _, failure in outcomes)
-        if sound and any(_needs_witnesses(state) for state, _ in outcomes):
-            least = _SIMULATED_CLOUDS if origin.target.simulated else _CLOUDS_IN_WELLS
-            outcomes += self.each([origin] * (least - chains), legs, first=chains)
+        if not any(failure for _, failure in outcomes):
+            missing = max(clouds_needed(state) for state, _ in outcomes) - chains
+            outcomes += self.each([origin] * missing, legs, first=chains)
         return outcomes
 
     def each(
-        self, states: list[State], legs: list[loop.Leg], round_: int = 0, first: int = 0
+        self, states: list[State], legs: Sequence[loop.Leg], round_: int = 0, first: int = 0
     ) -> list[Outcome]:
         """Drive a cloud from each state, side by side."""
 
@@ -189,33 +202,16 @@ class _Run(NamedTuple):
 
         return self.workers.map(drive, range(len(states)))
 
-    def judge(self, outcomes: list[Outcome]) -> Solution:
+    def solution(self, outcomes: list[Outcome]) -> Solution:
         """Compare the clouds, and count their gaps in each chain's error."""
-        states, failure, remark, shared = [state for state, _ in outcomes], None, None, 0.0
-        target, tolerance = states[0].target, checks.path_tolerance(self.num_samples)
-        failures = [failure for _, failure in outcomes if failure]
-        if failures:
-            failure = failures[0]
-        else:
-            rng, clouds = (
-                generator(self.seeds.shared, Purpose.JUDGE),
-                [state.cloud for state in states],
-            )
-            gaps = checks.gaps(clouds, tolerance, target.layout, rng)
-            failure = gaps.finding
-            if any(map(_needs_witnesses, states)):
-                shared, failure = gaps.error, None
-                spread = float(np.std([state.report.free_energy for state in states], ddof=1))
-                if shared > checks.SHARED_ERROR:
-                    cause = Cause.SIMULATION if target.simulated else Cause.DISAGREEMENT
-                    site = gaps.finding and gaps.finding.site
-                    failure = Finding(cause, shared, checks.SHARED_ERROR, site)
-                elif spread > checks.FREE_ENERGIES * target.temperature and not target.simulated:
-                    failure = Finding(Cause.FREE_ENERGIES, spread, checks.FREE_ENERGIES)
-                elif shared > tolerance:
-                    remark = Finding(Cause.SHARED_ERROR, shared, tolerance)
-        chains = [_chain(outcome, shared, remark) for outcome in outcomes[: len(self.seeds.chains)]]
-        return Solution(chains, failure=failure)
+        failure = next((failure for _, failure in outcomes if failure), None)
+        verdict = Verdict(failure=failure)
+        if not failure:
+            tolerance = checks.path_tolerance(self.num_samples)
+            rng = generator(self.seeds.shared, Purpose.JUDGE)
+            verdict = judge([state for state, _ in outcomes], tolerance, rng)
+        chains = [_chain(outcome, verdict) for outcome in outcomes[: len(self.seeds.chains)]]
+        return Solution(chains, failure=verdict.failure)
 
     def pilot(self, *purpose: int) -> Context:
         """For work that the chains share, which needs only the loosest tolerance."""
@@ -224,11 +220,6 @@ class _Run(NamedTuple):
     def context(self, words: np.ndarray, *purpose: int) -> Context:
         monitor = self.workers.monitor
         return Context(generator(words, *purpose), self.num_samples, monitor.tick, monitor.phase)
-
-
-def _needs_witnesses(state: State) -> bool:
-    """Whether a cloud has an error that it cannot measure by itself."""
-    return state.in_wells or (state.target.simulated and state.target.layout.interacting)
 
 
 def _restarted(state: State) -> State:
@@ -240,18 +231,18 @@ def _minimum(state: State, context: Context) -> Minimum:
     return Minimum(state.report.free_energy, state.field, unwarped(state.target.warp, points))
 
 
-def _chain(outcome: Outcome, shared: float, remark: Finding | None) -> Chain:
+def _chain(outcome: Outcome, verdict: Verdict) -> Chain:
     state, target = outcome.state, outcome.state.target
     cloud, tuning, moves = state.cloud, state.tuning, state.moves
     if state.in_wells:
-        # The field has absorbed the cloud's error in the wells' masses, so draws must not leave them.
+        # The field has absorbed the cloud's error in the wells' masses, so draws stay in them.
         tuning, moves = tuning._replace(leapfrogs=1, jumps=0), 1
     if outcome.failure:
         moves = min(moves, _FAILED_MOVES)
     path = AdaptivePath(
         cloud.position, cloud.log_weight, state.field, tuning, moves, target.symmetric, target.warp
     )
-    error = max(state.report.field_error, shared)
+    error, remark = max(state.report.field_error, verdict.error), verdict.remark
     if state.resolution.flat:
         remark = remark or Finding(Cause.FLAT, state.resolution.flat)
     report = state.noted(field_error=error, steps=round(state.steps)).report

@@ -10,6 +10,7 @@ from ..core.layout import Layout
 from ..core.solution import Cause, Finding
 from ..core.target import Target
 from ..core.warp import unwarped
+from ..moves import hmc
 from ..moves.metric import Metric, leading_axes
 from .state import Step
 
@@ -36,6 +37,8 @@ FLATNESS = 0.03
 # The error, in sd, that may be left in one chain where more work cannot remove it. The mean of
 # four chains then errs by about as much as 4,000 draws do.
 SHARED_ERROR = 0.035
+# Times the tolerance, at which that error gets a remark. Its estimate varies by a quarter.
+NOTICEABLE = 1.25
 # The sd of the chains' free energies, over τ, above which some have missed wells that matter.
 FREE_ENERGIES = 1.0
 # Particles this far out have run off to infinity: squaring them overflows single precision.
@@ -48,7 +51,7 @@ _SOFTENING = 3.0  # sd, beyond which a probe grows only as a logarithm
 _TAIL_SHARE = 1 / 16  # of the mass in each tail that is watched
 _TAIL_LIMIT = 32  # columns; among more, some rare event would always seem to be remembered
 _MOST_COMPARED = 4096  # particles, which resolve a tenth of the memory's limit
-_OUTSIDE = 1.5  # times the cloud's half range, where a Gaussian leaves one particle in 10⁵
+_OUTSIDE = 3.0  # sd beyond a cloud's range, where a Gaussian leaves one particle in 10⁷
 _TYPICAL = 0.9  # the quantile of the cloud's energies
 _SPAN = 30  # mean deviations that a cloud's extremes may reach
 
@@ -67,6 +70,15 @@ def path_tolerance(num_samples: int) -> float:
     ArviZ cannot see such an error. At this size its 95% intervals still cover 93.7% of the time.
     """
     return 1 / (3 * np.sqrt(max(num_samples, _LEAST_SAMPLES)))
+
+
+def energy_error(leapfrogs: int) -> float:
+    """The error of a trajectory that shows it to be unstable.
+
+    An instability at least doubles the error at each leapfrog, so a short trajectory cannot reach
+    NumPyro's limit. A stable one errs by less than 20.
+    """
+    return float(np.clip(2.0**leapfrogs, 20, hmc.DIVERGENCE))
 
 
 def energy_margin(dimension: int) -> float:
@@ -140,7 +152,7 @@ def divergence(share: float) -> Finding | None:
 
 
 def field(step: Step, before: Step, error: float, tolerance: float) -> Finding | None:
-    """Test that a field is a resolved, stable and self-consistent one, with a small enough error."""
+    """Test that a field is resolved, stable and self-consistent, with a small enough error."""
     if step.stability < 0 and not step.flat:
         return Finding(Cause.UNSTABLE, step.stability)
     if not step.resolved:
@@ -158,20 +170,26 @@ def field(step: Step, before: Step, error: float, tolerance: float) -> Finding |
 
 def strays(particles: Cloud, cloud: Cloud) -> np.ndarray:
     """Which particles lie well outside the cloud, at an energy that is typical of it or lower."""
-    low, high = cloud.position.min(0), cloud.position.max(0)
-    outside = (np.abs(particles.position - (low + high) / 2) > _OUTSIDE * (high - low) / 2).any(1)
+    centre, scale = cloud.position.mean(0), cloud.position.std(0) + np.finfo(np.float32).tiny
+    scores = [(x - centre) / scale for x in (particles.position, cloud.position)]
+    theirs, ours = (np.column_stack([z, np.linalg.norm(z, axis=1)]) for z in scores)
+    beyond = np.maximum(theirs - ours.max(0), ours.min(0) - theirs)
+    outside = (beyond > _OUTSIDE * ours.std(0)).any(1)
     return outside & (particles.energy < np.quantile(cloud.energy, _TYPICAL))
 
 
 def precision(cloud: Cloud, target: Target) -> Finding | None:
     """Test that particles are at finite places, where rounding is finer than the target."""
-    x, gradients = cloud.position[:_SCALE_POINTS], cloud.gradient[: _SCALE_POINTS // 4]
-    weight, layout = cloud.weight[:_SCALE_POINTS], target.layout
-    if np.mean(weight * ~(np.abs(unwarped(target.warp, x)).max(1) < INFINITY)) > _TAIL_SHARE:
+    weight, layout = cloud.weight, target.layout
+    rows = np.flatnonzero(weight)[:_SCALE_POINTS]
+    x, gradients = cloud.position[rows], cloud.gradient[rows[: _SCALE_POINTS // 4]]
+    lost = ~(np.abs(unwarped(target.warp, x)).max(1) < INFINITY)
+    if np.average(lost, weights=weight[rows]) > _TAIL_SHARE:
         return Finding(Cause.IMPROPER)
-    x, gradients = x[weight > 0], gradients[weight[: len(gradients)] > 0]
     span = np.maximum(np.abs(x).mean(0), _SPAN * np.abs(x - x.mean(0)).mean(0))
     grain = span * np.median(np.abs(gradients), 0) * np.finfo(x.dtype).eps
+    # Particles that differ by less than their last digit may all sit where the gradient is zero.
+    grain[x.std(0, float) < np.abs(x).mean(0) * np.finfo(x.dtype).eps] = np.inf
     return _finding(Cause.PRECISION, grain, GRAIN, layout, len(grain))
 
 

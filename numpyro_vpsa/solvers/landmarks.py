@@ -62,7 +62,8 @@ class Counts(NamedTuple):
         An average of A leaves ``roughness / √A``, which in a stiff field is worse than no average.
         """
         if self.fitted < _USUAL_FITTED:
-            return Counts(2 * self.fitted) if remainder > _FEW_SLACK * path_tolerance else self
+            doublings = sum(remainder > slack * path_tolerance for slack in (_FEW_SLACK, SLACK))
+            return Counts(min(self.fitted << int(doublings), _USUAL_FITTED))
         if remainder <= SLACK * path_tolerance / (1 if self.averaged else 2):
             return self
         averaged = int(np.clip(2 * self.averaged, _LEAST_AVERAGED, _MOST_AVERAGED))

@@ -86,9 +86,11 @@ class Langevin:
             tick=monitor.tick,
         )
         saved = euler.steps_at(self.save_at, self.step_size, self.num_steps)
-        cloud, field, *verdict = audit(problem, transition, init, rng, monitor)
+        cloud, field, report, failure, remark = audit(problem, transition, init, rng, monitor)
         records = jax.device_get(transition.records)
-        return Chain(LangevinPath(cloud, field, records, step_sizes, saved), *verdict)
+        return Chain(
+            LangevinPath(cloud, field, records, step_sizes, saved), report, failure, remark
+        )
 
     def _refuse_bad_start(self, problem: Problem, points: np.ndarray) -> None:
         target = problem.target
@@ -201,7 +203,7 @@ def _transition(target: Target, records: Field | None, step_sizes: np.ndarray) -
     return Euler(Partial(_drift, target), records, *euler.schedule(step_sizes, target.dtype), sigma)
 
 
-def _drift(target: Target, _: Array, x: Array, field: Field) -> jax.Array:
+def _drift(target: Target, _: Array | float, x: Array, field: Field) -> jax.Array:
     return -target.value_and_grad(x, field)[1]
 
 

@@ -5,7 +5,7 @@ interaction to its full strength. A leg yields a state after every stage, with t
 state is not yet its answer. If the last that it yields has a reason, it has given up.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +22,13 @@ Leg = Callable[[State, Context], Stages]
 
 _STRIDE = 0.55  # the tilt that each rise of β aims at, which leaves room for its noise
 _FIRST_FORCE = 2.0  # the plain tilt at the first β, most of which the feedback cancels
-_FIRST_RISE, _MOST_RISE = np.log(2), np.log(4)  # of log β, in one stage
+# Of log β in one stage. A fresh cloud cannot lag behind the field, as one that is moved can.
+_FRESH_RISE, _MOVED_RISE = np.log(4), np.log(2)
 _QUIET = 0.25  # the noise of a Newton step that the cloud grows to stay under
 _GROWTH = 1.5  # of the cloud in one stage, since that noise is only an estimate
 _MOST_PARTICLES = 2**14  # a step that is noisier still is damped
+_WELL_SHARE = 0.4  # of the final cloud; the interaction pins the rest of the error in wells
+_CRAWL = 0.02  # a stage that takes less of its step counts thrice against the patience
 _PATIENCE, _PROGRESS = 40, 0.9  # stages in which the step has to shrink by that factor
 
 
@@ -36,7 +39,7 @@ class Outcome(NamedTuple):
     failure: Finding | None
 
 
-def drive(state: State, context: Context, legs: list[Leg], max_steps: int) -> Outcome:
+def drive(state: State, context: Context, legs: Sequence[Leg], max_steps: int) -> Outcome:
     """Run the legs in turn, until one gives up or the budget is spent."""
     finding = None
     try:
@@ -65,7 +68,7 @@ def temper(state: State, context: Context) -> Stages:
     context.announce("raising the interaction")
     if not state.beta:
         state = state._replace(beta=_FIRST_FORCE / max(force(state, context), _FIRST_FORCE))
-    rise, least, waited, falling = _FIRST_RISE, np.inf, 0, 0.0
+    rise, least, waited, falling = _MOVED_RISE, np.inf, 0, 0.0
     while True:
         state, step = tempered.stepped(state, context)
         if state.beta == 1 and _arrived(state, step):
@@ -73,8 +76,12 @@ def temper(state: State, context: Context) -> Stages:
             return
         # A law that is carried along may be far from its goal, and yet on its way.
         progress = step.signal < _PROGRESS * least or (step.carried and step.stability > 0)
-        least, waited = (step.signal, 0) if progress else (least, waited + 1)
+        least, waited = (
+            (step.signal, 0) if progress else (least, waited + 1 + 2 * (step.share < _CRAWL))
+        )
         lost = checks.precision(state.cloud, state.target)
+        if lost and lost.cause is Cause.PRECISION and state.target.layout.log_means:
+            lost = lost._replace(cause=Cause.COLLAPSE)
         if lost or waited > _PATIENCE:
             yield state, _runaway(falling) or lost or _stalled(state, step)
             return
@@ -82,10 +89,13 @@ def temper(state: State, context: Context) -> Stages:
         yield state, _runaway(falling * (waited > 1)) or Finding(Cause.UNFINISHED, state.beta)
         if state.beta < 1 and (1 - step.share) * step.signal < _STRIDE / 2:
             change = np.clip(_STRIDE / max(step.strain, _STRIDE / 2), 0.5, 2)
-            rise, least = min(rise * change, _MOST_RISE), np.inf
+            rise, least = min(rise * change, _FRESH_RISE if state.fresh else _MOVED_RISE), np.inf
             state = state._replace(beta=min(1.0, state.beta * np.exp(rise)))
         count = state.cloud.size
         wanted = min(count * min((step.noise / _QUIET) ** 2, _GROWTH), _MOST_PARTICLES)
+        if not state.tuning.jumps and state.tuning.leapfrogs == state.limits.leapfrogs:
+            # These are wells, whose masses will keep a part of this cloud's error for good.
+            wanted = max(wanted, _WELL_SHARE / checks.path_tolerance(context.num_samples) ** 2)
         count = state.whole_blocks(max(count, wanted, least_count(state)))
         state, trial = tempered.renewed(state, count, context)
         state = tempered.retune(state, trial) if trial else state

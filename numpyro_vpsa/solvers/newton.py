@@ -136,7 +136,9 @@ def _project(response: Response, pool: Pool, rank: int, rng: np.random.Generator
         # Signed sums over slices of the pool are as good as a dense random matrix, and cheaper.
         signs = root[:, 0] * rng.choice(np.array([-1, 1], span.dtype), len(span))
         sums = [signs[i::rank] @ response.statistics[i::rank] for i in range(rank)]
-        span = span @ _push(response, np.stack(sums))[response.columns].astype(span.dtype)
+        # Without this, the tilts would span the square of the range that rounding allows.
+        steps = _orthonormal(_push(response, np.stack(sums))[response.columns])
+        span = span @ steps.astype(span.dtype)
     functions = _orthonormal(root * span)
     weighted = (root * functions).T
     loadings = product(weighted, response.responses)

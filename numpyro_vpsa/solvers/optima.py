@@ -4,98 +4,108 @@ A narrow mode can hold much of the mass and yet be passed by, both by particles 
 temperature and by tempering. Descent without noise finds it, and its curvature tells its width.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ..moves.hmc import Mode, Walker
 from ..moves.jumps import MIXTURE_LIMIT, Components
+from ..moves.metric import Metric
 from .state import Context, State
+
+# From points (n, d), and the number of the function that each is for, to energies and gradients.
+Energies = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _MOVES = 12  # enough to slow down to a mode a thousand times narrower, and then to near it
 _FIRST_STEP = 0.003  # of the differences for the curvature, in the metric's widths
 _LATER_STEP = 0.3  # in the widths found by the pass before
 _PASSES = 8  # of Newton's method; near a true minimum it needs two or three
-_LINE = 0.4 ** np.arange(6)  # the shares of a Newton step that are tried
+_LINE = np.r_[0, 0.4 ** np.arange(7)]  # the shares of a Newton step that are tried
 _FLATTEST = 0.01  # curvature, so that a flat direction widens only tenfold in a pass
 _MOST_OPTIMA = 64
 _PATIENCE = 2  # candidates in a row that add nothing, after which the rest will not either
 _NEGLIGIBLE = np.log(1e-4)  # of the heaviest mode's mass
-# The relative error within which a Gaussian predicts a gradient or a curvature.
-_EXPLAINED = 0.5
+_EXPLAINED = 0.5  # the relative error within which a Gaussian predicts a gradient or a curvature
 
 
-class _Optimum(NamedTuple):
-    mean: np.ndarray
-    factor: np.ndarray  # of the inverse Hessian
-    log_mass: float
+class Optima(NamedTuple):
+    """K points that Newton's method has reached, and factors of the inverse Hessians there."""
 
-    def explains(self, position: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        gaps = np.linalg.solve(self.factor, (position - self.mean).T).T
-        errors = np.linalg.norm(gradient @ self.factor - gaps, axis=-1)
-        return errors < _EXPLAINED * (1 + np.linalg.norm(gaps, axis=-1))
+    means: np.ndarray  # (K, d)
+    factors: np.ndarray  # (K, d, d)
+    energies: np.ndarray  # (K,)
+    converged: np.ndarray  # (K,)
+
+    @property
+    def log_masses(self) -> np.ndarray:
+        return np.linalg.slogdet(self.factors)[1] - self.energies
+
+    def take(self, rows: np.ndarray | list[int]) -> "Optima":
+        return Optima(*(leaf[rows] for leaf in self))
+
+    def explain(self, position: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """Whether any of the Gaussians predicts the gradient at each point."""
+        gaps = np.linalg.solve(self.factors, (position - self.means[:, None]).mT).mT
+        errors = np.linalg.norm(gradient @ self.factors - gaps, axis=2)
+        return (errors < _EXPLAINED * (1 + np.linalg.norm(gaps, axis=2))).any(0)
+
+    def components(self) -> Components:
+        return Components(np.ones(len(self.means)) / max(len(self.means), 1), *self[:2])
 
 
-def minimise(state: State, points: np.ndarray, context: Context) -> Walker:
-    """Descend from each point, without noise or jumps."""
-    plain = state._replace(tuning=state.tuning._replace(jumps=0, leapfrogs=2, curvature=0.0))
-    return plain.walk(Walker.at(points), _MOVES, context, Mode.MINIMISE)
-
-
-def find_optima(
-    state: State, points: np.ndarray, context: Context, every: bool = False
-) -> Components:
-    """The distinct modes that descent from the points reaches, with equal weights.
-
-    Unless ``every`` is set, the search ends once it finds only negligible or known modes.
-    """
+def find_optima(state: State, points: np.ndarray, context: Context) -> Components:
+    """The distinct modes that descent from the points reaches, with equal weights."""
     size = state.target.dimension
     if size > MIXTURE_LIMIT:
         return Components.none(size)
-    ends = minimise(state, points, context)
-    ends = ends.take(ends.finite)
-    found: list[_Optimum] = []
-    misses = 0
-    while len(ends.energy) and (every or misses < _PATIENCE) and len(found) < _MOST_OPTIMA:
-        best, misses = ends.position[ends.energy.argmin()], misses + 1
-        done = (ends.position == best).all(1)
-        if optimum := _polished(state, best, context):
-            done |= optimum.explains(ends.position, ends.gradient)
-            heaviest = -np.inf if every else max((o.log_mass for o in found), default=-np.inf)
-            known = any(other.explains(optimum.mean, np.zeros(size)) for other in found)
-            if not known and optimum.log_mass > heaviest + _NEGLIGIBLE:
-                found, misses = [*found, optimum], 0
+
+    def energies(x: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        walkers = state.walk(Walker.at(x), 0, context)
+        return walkers.energy, walkers.gradient
+
+    plain = state._replace(tuning=state.tuning._replace(jumps=0, leapfrogs=2, curvature=0.0))
+    ends = plain.walk(Walker.at(points), _MOVES, context, Mode.MINIMISE)
+    ends, misses = ends.take(ends.finite), 0
+    found = Optima(*Components.none(size)[1:], np.zeros(0), np.zeros(0, bool))
+    while len(ends.energy) and misses < _PATIENCE and len(found.means) < _MOST_OPTIMA:
+        best, misses = ends.position[[ends.energy.argmin()]], misses + 1
+        done, new = (ends.position == best).all(1), polish(energies, best, state.tuning.metric)
+        if new.converged[0]:
+            done |= new.explain(ends.position, ends.gradient)
+            heavy = new.log_masses[0] > found.log_masses.max(initial=-np.inf) + _NEGLIGIBLE
+            if heavy and not found.explain(new.means, 0 * new.means)[0]:
+                found, misses = Optima(*map(np.concatenate, zip(found, new, strict=True))), 0
         ends = ends.take(~done)
-    if not found:
-        return Components.none(size)
-    means, factors, _ = map(np.array, zip(*found, strict=True))
-    return Components(np.full(len(found), 1 / len(found)), means, factors)
+    return found.components()
 
 
-def _polished(state: State, x: np.ndarray, context: Context) -> _Optimum | None:
-    """Newton's method, with Hessians by differences. None if it does not reach a minimum."""
+def polish(energies: Energies, points: np.ndarray, metric: Metric, passes: int = _PASSES) -> Optima:
+    """Newton's method from each point on a function of its own, with Hessians by differences."""
+    (count, size), x, reach = points.shape, points.copy(), _FIRST_STEP
+    factors = np.tile(metric.scale[:, None].astype(float) * metric.core, (count, 1, 1))
+    levels, converged, rows = np.zeros(count), np.zeros(count, bool), np.arange(count)
 
-    def evaluate(offsets: np.ndarray) -> Walker:
-        return state.walk(Walker.at((x + offsets).astype(x.dtype)), 0, context)
+    def around(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        places = (x[rows, None] + offsets).astype(x.dtype)
+        values, slopes = energies(places.reshape(-1, size), rows.repeat(places.shape[1]))
+        return places, values.reshape(places.shape[:2]), slopes.reshape(places.shape)
 
-    metric, reach = state.tuning.metric, _FIRST_STEP
-    factor = metric.scale[:, None].astype(float) * metric.core
-    for _ in range(_PASSES):
-        around = evaluate(reach * np.vstack([0 * x, factor.T, -factor.T]))
-        above, below = np.split(around.gradient[1:], 2)
-        hessian = (above - below) @ factor / (2 * reach)
-        if not (np.isfinite(hessian).all() and around.finite[0]):
-            return None
-        values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
-        factor, reach = (
-            factor @ vectors / np.sqrt(np.maximum(np.abs(values), _FLATTEST)),
-            _LATER_STEP,
-        )
-        whitened = around.gradient[0] @ factor
-        if whitened @ whitened > _EXPLAINED**2:
-            line = evaluate(np.outer(-np.r_[0, _LINE], factor @ whitened))
-            x = line.position[np.where(line.finite, line.energy, np.inf).argmin()]
-        elif np.abs(values - 1).max() < _EXPLAINED:
-            mass = np.linalg.slogdet(factor)[1] - around.energy[0]
-            return _Optimum(x - factor @ whitened, factor, mass)
-    return None
+    for _ in range(passes):
+        axes = factors[rows].mT
+        _, values, slopes = around(reach * np.concatenate([0 * axes[:, :1], axes, -axes], 1))
+        hessians = np.subtract(*np.split(slopes[:, 1:], 2, 1)) @ axes.mT / (2 * reach)
+        sound = np.isfinite(hessians).all((1, 2)) & np.isfinite(slopes[:, 0]).all(1)
+        levels[rows] = values[:, 0]
+        rows, reach = rows[sound], _LATER_STEP
+        curvatures, vectors = np.linalg.eigh((hessians + hessians.mT)[sound] / 2)
+        factors[rows] @= vectors / np.sqrt(np.maximum(np.abs(curvatures), _FLATTEST))[:, None]
+        whitened = slopes[sound, :1] @ factors[rows]
+        near = np.linalg.norm(whitened[:, 0], axis=1) < _EXPLAINED
+        converged[rows] = near & (np.abs(curvatures - 1).max(1) < _EXPLAINED)
+        steps = (whitened @ factors[rows].mT)[~converged[rows]]
+        if not len(rows := rows[~converged[rows]]):
+            break
+        places, values, _ = around(-_LINE[:, None] * steps)
+        x[rows] = places[np.arange(len(rows)), np.nan_to_num(values, nan=np.inf).argmin(1)]
+    return Optima(x, factors, np.where(np.isfinite(levels), levels, np.inf), converged)

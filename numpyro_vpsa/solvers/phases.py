@@ -27,6 +27,7 @@ _CURVATURE_POINTS = 8  # at which a loss's curvature is tested
 _ROUNDING = 1e-3  # of the largest curvature, within which a negative one may be rounding
 _SEED_STEPS = 60  # of the budget; a phase that is there at all is reached in far fewer
 _SAME_PHASE = 0.15  # sd, the gap that two rough clouds of one phase may have
+_RANKING_SIZE = 2**13  # fresh particles, which give log Z to a few thousandths
 _TIE = 4.0  # standard errors within which two free energies are equal
 
 
@@ -105,7 +106,12 @@ def search(
             return [branch]
         if not branch.failure and not any(_same(branch.state, b.state, context) for b in found):
             found.append(branch)
-    return sorted(found, key=lambda branch: branch.state.report.free_energy)
+    if len(found) > 1:
+        context = context_of(2 * len(jobs))
+        (found,) = workers.map(lambda branches: [_reweighed(b, context) for b in branches], [found])
+    best, *others = sorted(found, key=lambda branch: branch.state.report.free_energy)
+    # A lone cloud in wells may be higher only because it has missed some.
+    return [best, *(branch for branch in others if not branch.state.in_wells)]
 
 
 def _candidates(state: State) -> np.ndarray:
@@ -116,9 +122,17 @@ def _candidates(state: State) -> np.ndarray:
     return pairs.reshape(COLUMNS, -1).astype(points.dtype)
 
 
+def _reweighed(branch: Branch, context: Context) -> Branch:
+    """With a free energy that is precise enough to rank it."""
+    if not branch.state.fresh:
+        return branch
+    value = tempered.free_energy(tempered.refreshed(branch.state, _RANKING_SIZE, context), context)
+    return branch._replace(state=branch.state.noted(free_energy=value))
+
+
 def _same(state: State, known: State, context: Context) -> bool:
     """Whether two clouds are in one phase, or in two that a continuous symmetry joins."""
-    if known.resolution.flat:
+    if known.resolution.flat and state.last and state.last.flat:
         gap = abs(tempered.free_energy(state, context) - known.report.free_energy)
         variance = state.log_z_variance + known.log_z_variance + 1 / state.cloud.size
         if gap < _TIE * state.target.temperature * np.sqrt(variance):

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..core.cloud import efficiency
 from ..core.solution import Cause, Finding
-from ..moves.hmc import Walker
+from ..moves.hmc import DIVERGENCE, Walker
 from ..moves.tuning import JUMPS_MIX, MAX_LEAPFROGS
 from . import checks, tempered
 from .checks import Mixing
@@ -21,6 +21,10 @@ _MOST_CUTS, _CUT = 6, 0.6  # of the step size, against divergences
 _MARGIN = 1.2  # on what an estimated error or memory calls for
 _SECOND_ORDER = 0.1  # of a step's effect is left over, by the error of its linearisation
 _BEND = 1 / 8  # of a tilt's variance: the most that its second order moves a mean
+_ROUNDS = 2  # passed in a row; the first may have begun from a cloud that had not settled
+# A neck fills slowly, and its few particles forget slowly.
+_NECK_ROUNDS, _NECK_SIZE = 5, 2
+_TAIL_PUSH = 5.0  # in a warp's coordinates: 150 times further out, where a Cauchy has 0.2%
 _ESCAPE_MOVES = 4  # times a draw's, for a particle to leave a place that has no mass
 
 
@@ -32,21 +36,26 @@ def refine(state: State, context: Context) -> Stages:
 
 
 def _verify_moves(state: State, context: Context) -> Stages:
-    """Move the cloud until particles forget their start in two rounds running."""
+    """Move the cloud until particles forget their start in several rounds running."""
     # The draws share the cloud's own error, times what they remember of it.
-    wanted = (checks.MEMORY / checks.path_tolerance(context.num_samples)) ** 2
+    size = (checks.MEMORY / checks.path_tolerance(context.num_samples)) ** 2
     count, passes, futile = state.cloud.size, 0, 0
     while futile <= _FUTILE:
         state, trial = tempered.moved(state, count, context)
         state, mixing, finding = _judge_moves(state, trial)
+        if not finding and (finding := _tail_memory(state, context)):
+            mixing = Mixing(finding.value, finding, None)
         passes = 0 if finding else passes + 1
-        if passes >= 2 and _grown(state, wanted, context) == count:
+        rounds, wanted = (
+            (_NECK_ROUNDS, _NECK_SIZE * size) if state.limits.in_neck else (_ROUNDS, size)
+        )
+        if passes >= rounds and _grown(state, wanted, context) == count:
             yield _with_evidence(state, context), _lost_mode(state, context)
             return
         yield state, finding or Finding(Cause.UNFINISHED, 1.0)
         state, stuck = _adapted(state, mixing, finding)
         state, futile = tempered.refitted(tempered.retune(state, trial), context), futile + stuck
-        count = count if finding else _grown(state, wanted, context)
+        count = count if passes < max(rounds - _ROUNDS, 1) else _grown(state, wanted, context)
 
 
 def _refine_field(state: State, context: Context) -> Stages:
@@ -80,8 +89,8 @@ def _refine_field(state: State, context: Context) -> Stages:
 def _wanted(state: State, tolerance: float) -> float:
     """The size of cloud that the last error calls for."""
     flatness = state.last.flatness / checks.FLATNESS if state.last else 0
-    worst = max(state.report.field_error / tolerance, flatness)
-    return max(state.cloud.size * _MARGIN * worst**2, least_count(state))
+    worst = max(state.noise / tolerance, flatness)
+    return max(state.cloud.size * _MARGIN**2 * worst**2, least_count(state))
 
 
 def _grown(state: State, wanted: float, context: Context) -> int:
@@ -103,16 +112,21 @@ def _with_error(state: State, context: Context) -> tuple[State, Step]:
         variance = sampling / (1 if step.flat else step.stability) ** 2
     else:
         # They share the field's error as far as they forget, and the cloud's as far as not.
-        field, memory = step.error**2 + (_SECOND_ORDER * step.effect) ** 2, state.report.memory
+        field, memory = step.error**2, state.report.memory
         variance = max(field, (1 - memory**2) * field + memory**2 * sampling)
-    return state.noted(field_error=float(max(np.sqrt(variance), _BEND * step.size**2))), step
+    left = 0 if state.in_wells else _SECOND_ORDER * step.effect
+    noise = float(max(np.sqrt(variance), _BEND * step.noise**2))
+    error = max(float(np.hypot(noise, left)), _BEND * step.size**2)
+    return state._replace(noise=noise).noted(field_error=error), step
 
 
 def _judge_moves(state: State, trial: Trial) -> tuple[State, Mixing, Finding | None]:
     layout, ends = state.target.layout, trial.ends.weighted()
-    columns = checks.watched(trial.starts, ends, state.tuning.metric)
-    mixing = checks.mixing(*columns, trial.distinct, layout)
-    diverged = float(np.mean(trial.ends.diverged > 0))
+    before, after = checks.watched(trial.starts, ends, state.tuning.metric)
+    mixing = checks.mixing(before, after, trial.distinct, layout)
+    # An interaction's cloud has weights too, which make up for what moves cannot reach.
+    limit = checks.energy_error(state.tuning.leapfrogs) if not layout.interacting else DIVERGENCE
+    diverged = float(np.mean(trial.ends.worst_error > limit))
     accepted = float(trial.ends.accepted.mean()) / trial.moves
     state = state.noted(memory=mixing.memory, divergence_rate=diverged, acceptance_rate=accepted)
     state = state.recorded({"step": state.steps, "memory": mixing.memory})
@@ -126,6 +140,25 @@ def _judge_moves(state: State, trial: Trial) -> tuple[State, Mixing, Finding | N
         mixing,
         checks.precision(ends, state.target) or checks.divergence(diverged) or unsettled,
     )
+
+
+def _tail_memory(state: State, context: Context) -> Finding | None:
+    """Test that particles put far out in a heavy tail come back within a draw's moves.
+
+    Too few go there by themselves to tell. Moves are reversible, so a tail fills as it empties.
+    """
+    if state.target.warp is None:
+        return None
+    heavy, count = np.flatnonzero(state.target.warp.scale), cloud_size(state)
+    near = state.cloud.resampled(context.rng, count).position
+    pushed = np.zeros(near.shape, bool)
+    pushed[np.arange(count), context.rng.choice(heavy, count)] = True
+    pushed[count // 2 :, heavy] = True
+    far = near + _TAIL_PUSH * pushed * np.sign(near)
+    ends = state.walk(Walker.at(far.astype(near.dtype)), state.moves, context).position
+    left = (np.abs(ends) - np.abs(near)) / _TAIL_PUSH
+    memory = max(left[half][pushed[half]].mean() for half in np.s_[: count // 2, count // 2 :])
+    return Finding(Cause.MEMORY, float(memory), checks.MEMORY) if memory > checks.MEMORY else None
 
 
 def _moves_needed(state: State, mixing: Mixing) -> int | None:

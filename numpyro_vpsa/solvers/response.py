@@ -7,7 +7,7 @@ and the projection of ``W(·, y)``.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from .landmarks import TILE, Basis, gram, pair_field
 COLUMNS = 32  # directions that one compiled call differentiates along
 SAMPLE = 128  # particles that estimate D, which needs to be right only to about a tenth
 _LEAST_FALL = 0.3  # of a log mean's value in one step: a linear step could make it negative
-_STRAY = 1.0  # the gap in a log mean beyond which the cloud does not confirm it
+_STRAY = np.e  # the factor on a log mean beyond which the cloud does not confirm it
 _RAMP_END = 1e-6  # a ramp this near its end has arrived, but for rounding
 
 
@@ -124,7 +124,8 @@ def respond(
         if not target.coupled:
             duals = feed_forward(target, field, beta, sample).statistic[field.mean.size :]
             groups["dual"] = np.tile(duals, (GROUPS, 1))
-        far = target.is_log & ~(np.abs(np.log(groups["feature"].mean(0))) < _STRAY)
+        ratios = groups["feature"].mean(0)
+        far = target.is_log & ~((ratios > 1 / _STRAY) & (ratios < _STRAY))
         stray = target.layout.means.owner(int(far.argmax())) if far.any() else None
         parts += [
             _Part(field.mean, groups["feature"], kept["feature"], kept.get("response")),
@@ -142,15 +143,23 @@ def respond(
         parts, missed = [*parts, part], beta * missed / target.temperature
     entries, means, statistics_of, responses_of = zip(*parts, strict=True)
     theta = np.concatenate(entries, dtype=float)
+    rows, joined_statistics = _join(entries, statistics_of)
+    columns, joined_responses = _join(entries, responses_of)
     return Response(
-        *(target, field, beta, sample, basis, theta, np.hstack(means) - theta),
-        *_join(entries, statistics_of),
-        *_join(entries, responses_of),
-        *(
-            float(missed[0]),
-            float(missed[1] * np.sqrt(len(position) / np.mean(pool.cloud_weight**2))),
-            stray,
-        ),
+        target=target,
+        field=field,
+        beta=beta,
+        sample=sample,
+        basis=basis,
+        theta=theta,
+        residuals=np.hstack(means) - theta,
+        rows=rows,
+        statistics=joined_statistics,
+        columns=columns,
+        responses=joined_responses,
+        remainder=float(missed[0]),
+        roughness=float(missed[1] * np.sqrt(len(position) / np.mean(pool.cloud_weight**2))),
+        stray=stray,
     )
 
 
@@ -199,7 +208,7 @@ def _join(
 
 @jit_quickly
 def _statistics(target: Target, field: Field, beta: Array, x: Array) -> dict[str, jax.Array]:
-    def one(x: jax.Array) -> dict[str, jax.Array]:
+    def one(x: Array) -> dict[str, jax.Array]:
         results = {"data": target.data_energy(x, field)[None]}
         if field.mean.size:
             results["feature"] = target.linear(target.features(x, field), field)
@@ -212,15 +221,16 @@ def _statistics(target: Target, field: Field, beta: Array, x: Array) -> dict[str
 
 @jit_quickly
 def _feed_forward(
-    target: Target, field: Field, beta: Array, x: Array, changes: Array
+    target: Target, field: Field, beta: Array, x: Array, changes: Any
 ) -> tuple[jax.Array, ...]:
     """Means feed each other in program order and duals in reverse, so the series for the
     inverse of ``I − D`` ends."""
 
     def statistic(theta: jax.Array) -> jax.Array:
-        at = field._replace(**dict(zip(("mean", "dual"), jnp.split(theta, 2), strict=True)))
+        halves: Any = jnp.split(theta, 2)
+        at = field._replace(mean=halves[0], dual=halves[1])
 
-        def one(x: jax.Array) -> jax.Array:
+        def one(x: Array) -> jax.Array:
             features = target.linear(target.features(x, at), at)
             return jnp.concatenate([features, target.dual(x, at, beta)])
 

@@ -5,20 +5,21 @@ import dataclasses
 import numpy as np
 
 from ..core.cloud import Cloud
-from ..core.empirical import features_in_blocks, with_means_of
+from ..core.empirical import with_means_of
 from ..core.field import Field
 from ..core.problem import Problem
 from ..core.target import Target
-from ..core.warp import Warp
+from ..core.warp import Warp, unwarped
 from ..moves.hmc import Mode, Tuning, Walker
 from ..moves.jumps import MIXTURE_LIMIT, Components, fit_reference, unit_reference
 from ..moves.metric import DENSE_LIMIT, Metric, fit_metric
 from ..moves.tuning import Limits, retuned
 from . import checks, landmarks
 from .newton import FIRST_RANK
-from .optima import find_optima, minimise
-from .response import feed_forward, is_valid
+from .optima import find_optima
+from .response import is_valid
 from .state import Context, Resolution, State
+from .wells import with_wells
 
 _LEAST_CLOUD, _LEAST_INTERACTING = 128, 1024  # a field needs more particles than a metric does
 _PARTICLES_EACH = 3  # for each coordinate of a dense metric
@@ -28,20 +29,16 @@ _ROUNDS = 60  # of the descent; each at least doubles the distance that it can c
 _SLOW_ROUNDS = 14  # after which every basin has had its chance
 _PATIENCE = 8  # rounds for a laggard, while each removes a quarter of its excess energy
 _PROGRESS = 0.75
-_WARM_ROUNDS = 6  # without jumps to rely on; trajectories can double in length in each
+_WARPS = 3  # the last is fitted to a cloud that has settled
+_WARM_ROUNDS = 6  # to settle a cloud; trajectories can double in length in each
 _NO_DATA = 1e-12  # as a weight: zero would turn a wall's infinite energy into NaN
 # Energy rises by (ν + 1) log 100 over that distance in a Student t's tail, and by 100 in an
 # exponential one. A rise under 40 marks a polynomial tail with ν below 8.
 _TAIL_DISTANCE, _TAIL_RISE = 100.0, 40.0
+_RAYS = 16  # in random directions, whose median rise is tested likewise
 # In wells, longer trajectories gain less than further stages do, and weights make up for misses.
 _INTERACTING_LIMITS = Limits(leapfrogs=12, rejection=0.2)
 _SPREAD = 4  # every so many points move so much further out, to test a pair energy's symmetry
-_SCOUTS = 4096  # dispersed points that look for the peaks of log features
-_HEADROOM = 5.0  # how far a log feature may at first rise above its mean
-_LURE = 7.0  # the log of the depth of wells that outweigh any prior, to lead to those peaks
-_WELL_DEPTH = 4.0  # about the least depth, over τ, at which a well holds any mass
-_CLIMBS = 6  # towards the peaks; each gains at least the headroom
-_MOST_WELLS = 64  # those farthest from the cloud; the rest lie between
 
 
 def first_state(problem: Problem, context: Context) -> State:
@@ -57,13 +54,20 @@ def first_state(problem: Problem, context: Context) -> State:
         state = _without_interaction(problem, state, points, context)
     points = points if problem.branch is None or target.layout.interacting else problem.branch
     state = descend(state, _finite_start(problem, state, points, context), context)
-    if (warp := _warp(state, context)) is not None:
-        points = warp.inverse(state.cloud.position).astype(target.dtype)
+    heavy = _heavy_tails(state, context)
+    # Particles come in slowly along such tails, so one warp serves only to find a better.
+    for _ in range(_WARPS * heavy.any()):
+        points = unwarped(state.target.warp, state.cloud.position)
+        centre, scale = checks.centre_and_scale(points)
+        warp = Warp(centre, heavy * scale)
         state = blank_state(dataclasses.replace(target, warp=warp), state.field)
-        state = descend(state, _finite_start(problem, state, points, context), context)
+        state = descend(
+            state, _finite_start(problem, state, warp.inverse(points), context), context
+        )
+        state = _warmed(fitted(state, context), _WARM_ROUNDS, context)
     if target.layout.interacting:
         return _ready_to_interact(problem, fitted(state, context), context)
-    state = _warmed(state, context)
+    state = _warmed(state, _WARM_ROUNDS if target.dimension > MIXTURE_LIMIT else 1, context)
     return fitted(state._replace(scouts=state.cloud), context)
 
 
@@ -140,11 +144,12 @@ def covering(state: State, optima: Components) -> State:
     )
 
 
-def _warmed(state: State, context: Context) -> State:
-    """Tune the moves of an ordinary model once for all chains, while its particles settle."""
-    for _ in range(_WARM_ROUNDS if state.target.dimension > MIXTURE_LIMIT else 1):
+def _warmed(state: State, rounds: int, context: Context) -> State:
+    """Tune the moves once for all chains, while its particles settle."""
+    for _ in range(rounds):
         walkers = state.walk(Walker.of(state.cloud), 1, context)
-        tuning = retuned(state.tuning, walkers, 1, state.limits)._replace(jumps=0)
+        tuning = retuned(state.tuning, walkers, 1, state.limits)
+        tuning = tuning._replace(jumps=tuning.jumps * (state.tuning.jumps > 0))
         state = state._replace(cloud=walkers.weighted(), tuning=tuning)
     return state
 
@@ -192,12 +197,10 @@ def _wait_for_laggards(state: State, walkers: Walker, context: Context) -> Walke
     return replaced(walkers, walkers.energy > walkers.energy.min() + margin, context.rng)
 
 
-def _warp(state: State, context: Context) -> Warp | None:
-    """A warp of the coordinates along which the density falls only as a power, if any does."""
+def _heavy_tails(state: State, context: Context) -> np.ndarray:
+    """The coordinates along which the density falls only as a power."""
     cloud, size = state.cloud, state.target.dimension
-    centre, scale = checks.centre_and_scale(
-        cloud.position[np.argsort(cloud.energy)[: cloud.size // 2]]
-    )
+    scale = checks.centre_and_scale(cloud.position[np.argsort(cloud.energy)[: cloud.size // 2]])[1]
     best = cloud.energy.argmin()
     # One probe serves each coordinate, and in many dimensions the directions alternate.
     sides = (1, -1) if size <= DENSE_LIMIT else ((-1) ** np.arange(size),)
@@ -208,7 +211,11 @@ def _warp(state: State, context: Context) -> Warp | None:
             points[np.arange(len(rows)), rows] += (side * _TAIL_DISTANCE * scale)[rows]
             rise = state.walk(Walker.at(points), 0, context).energy - cloud.energy[best]
             heavy[rows] |= rise < _TAIL_RISE
-    return Warp(centre, heavy * scale) if heavy.any() else None
+    # Tails that the coordinates share are steep along any one axis, but not along a ray.
+    rays = cloud.position[best] + _TAIL_DISTANCE * scale * context.rng.normal(size=(_RAYS, size))
+    rises = state.walk(Walker.at(rays.astype(scale.dtype)), 0, context).energy - cloud.energy[best]
+    shared = np.median(rises) < _TAIL_RISE + (size - 1) * np.log(_TAIL_DISTANCE * np.sqrt(size))
+    return heavy | (shared and not heavy.any())
 
 
 def _without_interaction(
@@ -244,63 +251,7 @@ def _ready_to_interact(problem: Problem, state: State, context: Context) -> Stat
         some[::_SPREAD] += _SPREAD * (some[::_SPREAD] - points.mean(0))
         symmetric = landmarks.is_symmetric(target, field, some)
         state = state._replace(target=dataclasses.replace(target, symmetric=symmetric))
-    return _with_wells(problem, state, context) if target.layout.log_means else state
-
-
-def _with_wells(problem: Problem, state: State, context: Context) -> State:
-    """Find log means whose feature peaks far above what the cloud has seen of it.
-
-    A sharp likelihood does, or an outlier's. The field will dig a well there. It is made shallow
-    to begin with, and joins the optima, so that the reference watches it as it deepens.
-    """
-    target, field, real = state.target, state.field, state.target.dtype
-    points = problem.starting_points(context.rng, _SCOUTS)
-    points = points if target.warp is None else target.warp.inverse(points).astype(real)
-    points, heights = np.vstack([state.cloud.position, points]), np.full(field.mean.size, -np.inf)
-    drawing = target.is_log & (
-        feed_forward(target, field, 1.0, points).statistic[len(heights) :] < 0
-    )
-    if not drawing.any():
-        return state
-    for _ in range(_CLIMBS):
-        peaks, places = _peaks(state, points, context)
-        gain, heights = np.max((peaks - heights)[drawing]), np.fmax(heights, peaks)
-        if not (far := drawing & (heights > field.offset + _HEADROOM)).any():
-            return state
-        offset = np.where(far, heights - _LURE, field.offset).astype(real)
-        lure = state._replace(
-            field=field._replace(offset=offset, dual=(-target.temperature * far).astype(real))
-        )
-        order = np.argsort(field.offset - heights)
-        points = points[list(dict.fromkeys(places[order[far[order]]]))[:_MOST_WELLS]]
-        if gain < 1:
-            break
-        points = minimise(lure, points, context).position
-    wells = find_optima(lure, points, context, every=True)
-    heights = np.fmax(
-        heights, _peaks(state, np.vstack([points, wells.means]).astype(real), context)[0]
-    )
-    # The lure's wells are far deeper than the field's will be, and so narrower where they are wells.
-    root = state.tuning.metric.scale[:, None] * state.tuning.metric.core
-    axes, widths, _ = np.linalg.svd(np.linalg.solve(root, wells.factors))
-    widths = (1 + np.maximum(widths**-2 - 1, 0) * _WELL_DEPTH / np.exp(_LURE)) ** -0.5
-    means = np.vstack([state.optima.means, wells.means])
-    factors = np.concatenate([state.optima.factors, root @ axes * widths[:, None]])
-    optima = Components(np.ones(len(means)) / len(means), means, factors)
-    offset = np.where(far, np.maximum(heights - _HEADROOM, field.offset), field.offset).astype(real)
-    return covering(state._replace(field=field._replace(offset=offset)), optima)
-
-
-def _peaks(state: State, points: np.ndarray, context: Context) -> tuple[np.ndarray, np.ndarray]:
-    """The greatest value of each feature at the points, and the index of a point near it."""
-    # Along a ridge of equal heights, the place of lowest energy is where a well will fill.
-    costs = state.walk(Walker.at(points), 0, context).energy / 30
-    heights, best = np.full((2, state.field.mean.size), -np.inf)
-    places, start = np.zeros(len(best), int), 0
-    for features in features_in_blocks(state.target, state.field, points):
-        merit = features - costs[start : start + len(features), None]
-        merit[~np.isfinite(merit)] = -np.inf
-        places = np.where(merit.max(0) > best, start + merit.argmax(0), places)
-        heights, best = np.fmax(heights, np.fmax.reduce(features)), np.maximum(best, merit.max(0))
-        start += len(features)
-    return heights, places
+    if target.layout.log_means:
+        state = with_wells(problem, state, context)
+        state = covering(state, state.optima)
+    return state

@@ -11,14 +11,16 @@ from ..core.field import Field
 from ..core.solution import Report
 from ..core.target import Target
 from ..moves.hmc import Hamiltonian, Mode, Tuning, Walker
-from ..moves.jumps import WIDE_WEIGHT, Components
+from ..moves.jumps import MIXTURE_LIMIT, WIDE_WEIGHT, Components
 from ..moves.tuning import Limits
 from .groups import LATTICE_LIMIT
 from .landmarks import Counts
 from .newton import ATTRACTION
 
 _STEP_PARTICLES = 2048  # a move of up to this many particles counts as one step of the budget
-_WATCHING = 0.2  # of a lattice looks beyond the cloud, to see a well while the field still digs it
+_WATCHING = (
+    0.2  # of the reference looks beyond the cloud, to see a well while the field still digs it
+)
 _LANES = 64  # clouds are multiples of this, and so of the number of groups
 
 
@@ -91,6 +93,7 @@ class State(NamedTuple):
     overlap: float = 1.0  # the share of the reference's draws that are of use
     fresh: bool = True  # whether the cloud was drawn from the reference, and so has no ancestors
     in_wells: bool = False  # whether moves cannot make particles forget where they started
+    noise: float = 0.0  # the part of the field's error that a larger cloud would lower
     last: Step | None = None
     change: Change | None = None
     steps: float = 0.0  # of the budget
@@ -102,10 +105,19 @@ class State(NamedTuple):
         return self.last is not None and self.last.stability < 1 + ATTRACTION
 
     @property
+    def watching(self) -> bool:
+        """Whether the reference has to show the field's wells, however poorly it fits.
+
+        In a few dimensions it can. The narrow wells of log means are seen in no other way.
+        """
+        layout, size = self.target.layout, self.target.dimension
+        few = LATTICE_LIMIT if not layout.log_means else MIXTURE_LIMIT
+        return layout.interacting and size <= few
+
+    @property
     def wide_share(self) -> float:
         """Of the reference, for a Gaussian wider than the cloud."""
-        watching = self.target.layout.interacting and self.target.dimension <= LATTICE_LIMIT
-        return _WATCHING if watching else WIDE_WEIGHT
+        return _WATCHING if self.watching else WIDE_WEIGHT
 
     def walk(
         self, starts: Walker, moves: int, context: Context, mode: Mode = Mode.SAMPLE

@@ -127,7 +127,14 @@ class Stein:
         gaussian = self.step_size is None and self.init is None
         empty = problem.target.empty_field()
         return SteinPath(
-            np.zeros(0), empty, None, frame, step_sizes, saved, KERNELS.index(self.kernel), gaussian
+            np.zeros(0),
+            empty,
+            np.zeros(0),
+            frame,
+            step_sizes,
+            saved,
+            KERNELS.index(self.kernel),
+            gaussian,
         )
 
 
@@ -194,7 +201,7 @@ def _testify(target: Target, frame: Frame, witnesses: Array, _: Array) -> jax.Ar
     )
 
 
-def _draw_gaussian(frame: Frame, key: Array) -> jax.Array:
+def _draw_gaussian(frame: Frame, key: Array) -> Array:
     return frame.centre + frame.root @ jax.random.normal(key, frame.centre.shape)
 
 

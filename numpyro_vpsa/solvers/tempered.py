@@ -22,12 +22,13 @@ from .state import Change, Context, State, Step
 from .update import Update, update
 
 _LEAST_EFFICIENCY = 0.5  # that a step towards the target leaves the weights
-# The efficiency at which fresh draws from the reference beat moves. Lattices lower it.
-_FRESH, _FRESH_LATTICE = 0.3, 0.08
+# The efficiency at which fresh draws from the reference beat moves. Watching for wells lowers it.
+_FRESH, _FRESH_WATCHING = 0.6, 0.08
 _GOOD_FIT = 0.6  # the efficiency above which a reference is not worth fitting again
 _REDRAWS = 3  # each from a reference that covers what the last one found
 _EVALUATION = 0.25  # the cost of weighing a particle, in moves
 _FIT_POINTS = 2048  # that the reference is fitted to
+_FLAT_SHARE = 0.5  # as many again are chosen by flattened weights
 _NOTABLE_SHARE = 0.25  # of them are chosen by their say in the field, and not by their mass
 
 
@@ -80,7 +81,8 @@ def unblended(state: State, ratios: np.ndarray) -> State:
 def bridged(state: State, context: Context) -> tuple[State, np.ndarray]:
     """Move the cloud at its present blend. Returns each particle's ``log target / q`` too."""
     state, trial = moved(state, state.cloud.size, context)
-    return retune(state, trial), _log_ratios(trial.ends)
+    # A metric fitted to these very particles would bias their moves, and so log Z.
+    return retune(state, trial, refit=False), _log_ratios(trial.ends)
 
 
 def evaluated(state: State, context: Context) -> State:
@@ -93,17 +95,13 @@ def evaluated(state: State, context: Context) -> State:
 
 def renewed(state: State, count: int, context: Context) -> tuple[State, Trial | None]:
     """A new cloud: fresh weighted draws where the reference fits well, or else by moves."""
-    if state.target.dimension > groups.LATTICE_LIMIT:
-        if (
-            state.overlap >= _FRESH
-            and (fresh := refreshed(state, count, context)).overlap >= _FRESH
-        ):
-            return fresh, None
-        return moved(state, count, context)
-    for _ in range(_REDRAWS):
+    least = _least_overlap(state)
+    for _ in range(_REDRAWS if state.overlap >= least else 0):
         fresh = refreshed(state, count, context)
-        if fresh.overlap >= _FRESH_LATTICE:
+        if fresh.overlap >= least:
             return fresh, None
+        if least > _FRESH_WATCHING:
+            break
         # The heavy draws have found a well that the reference did not know.
         found = fresh.cloud._replace(log_weight=fresh.cloud.log_weight / 2)
         state = refitted(state._replace(steps=fresh.steps), context, found)
@@ -129,6 +127,8 @@ def refreshed(state: State, count: int, context: Context) -> State:
 def moved(state: State, count: int, context: Context) -> tuple[State, Trial]:
     """Resample the cloud to ``count`` particles, and move them."""
     starts = state.cloud.resampled(context.rng, count)
+    if state.last is not None and not state.tuning.jumps and len(state.optima.means):
+        starts = _reflected(state, starts, context)
     # A cloud keeps the gradients of the target, so a blend has to evaluate its own.
     known = Walker.at(starts.position) if state.blend else Walker.of(starts)
     ends = state.walk(known, state.moves, context)
@@ -140,7 +140,9 @@ def moved(state: State, count: int, context: Context) -> tuple[State, Trial]:
         tilts = (
             ends.energy - before.walk(Walker.at(ends.position - change.shift), 0, context).energy
         )
-        log_z += change.tilt - float(tilts[np.isfinite(tilts)].mean(dtype=float))
+        log_z += change.tilt - float(
+            np.sum(tilts, dtype=float, where=(ok := np.isfinite(tilts))) / ok.sum()
+        )
     overlap = jump_rate(state.tuning, ends, state.moves)
     state = state._replace(
         cloud=ends.weighted(), log_z=log_z, overlap=overlap, fresh=False, change=None
@@ -148,13 +150,13 @@ def moved(state: State, count: int, context: Context) -> tuple[State, Trial]:
     return state.charged(state.moves, count, context), Trial(starts, ends, state.moves, distinct)
 
 
-def retune(state: State, trial: Trial) -> State:
+def retune(state: State, trial: Trial, refit: bool = True) -> State:
     """Fit the trajectory to particles that have just made it."""
     # Jumps that reach only some wells of an interaction drain the others, for the field to refill.
-    spacious = state.target.layout.interacting and state.target.dimension > groups.LATTICE_LIMIT
+    spacious = state.target.layout.interacting and not state.watching
     jumping = state.tuning.jumps > 0 and (not spacious or state.overlap >= _FRESH)
     ends = trial.ends._replace(jumped=trial.ends.jumped * jumping)
-    tuning = retuned(state.tuning, ends, trial.moves, state.limits)
+    tuning = retuned(state.tuning, ends, trial.moves, state.limits, refit)
     return state._replace(tuning=tuning._replace(jumps=tuning.jumps * jumping))
 
 
@@ -199,6 +201,10 @@ def refitted(state: State, context: Context, notable: Cloud | None = None) -> St
         else state.cloud.resampled(context.rng, count)
     )
     metric, parts = fit_metric(cloud.position, cloud.gradient), [cloud]
+    if state.fresh and state.target.layout.interacting:
+        # Halfway to the last reference, so that a well which the field has just filled stays watched.
+        flattened = state.cloud._replace(log_weight=state.cloud.log_weight / 2)
+        parts.append(flattened.resampled(context.rng, int(_FLAT_SHARE * count)))
     if notable is not None:
         parts.append(notable.resampled(context.rng, int(_NOTABLE_SHARE * count)))
     points, gradients = (np.vstack([part[i] for part in parts]) for i in range(2))
@@ -226,6 +232,32 @@ def free_energy(state: State, context: Context) -> float:
         constant = np.mean(true - landmarks.pair_field(target, field, probes))
         value += (constant - weight @ landmarks.pair_field(target, field, cloud.position)) / 2
     return float(value)
+
+
+def _least_overlap(state: State) -> float:
+    if not state.watching:
+        return _FRESH
+    digging = state.last is None or state.last.damped or state.last.stray
+    return (
+        _FRESH_WATCHING if digging or state.target.dimension <= groups.LATTICE_LIMIT else _FRESH / 2
+    )
+
+
+def _reflected(state: State, cloud: Cloud, context: Context) -> Cloud:
+    """Offer half of the particles their mirror image about the prior's mode, by Metropolis' rule.
+
+    Negating all its weights often leaves a neuron as it was. The field cannot tell such twin
+    wells apart, so without this nothing would correct the ratio of their masses.
+    """
+    rows = np.flatnonzero(context.rng.random(cloud.size) < 0.5)
+    mirrored = (2 * state.optima.means[0] - cloud.position[rows]).astype(state.target.dtype)
+    images = state.walk(Walker.at(mirrored), 0, context)
+    odds = cloud.energy[rows] - images.energy
+    taken = images.finite & (odds > np.log(context.rng.random(len(rows))))
+    leaves = [np.array(leaf) for leaf in cloud]
+    for leaf, new in zip(leaves[:3], images, strict=False):
+        leaf[rows[taken]] = new[taken]
+    return Cloud(*leaves)
 
 
 def _log_ratios(walkers: Walker) -> np.ndarray:

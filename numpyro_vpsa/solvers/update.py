@@ -13,11 +13,12 @@ from .newton import Newton, Steps
 from .response import SAMPLE, Response, is_valid, respond
 from .state import Context, Resolution, State, Step
 
-TRUST_RADIUS = 0.7  # standard deviation of the largest tilt that resampling follows well
+TRUST_RADIUS = 0.7  # sd of the largest Gaussian tilt that resampling follows; it keeps 60%
 _PEAK = 2.5  # the most that a step may add to a particle's log weight, above the average
 _NOISE_LIMIT = TRUST_RADIUS / 2  # of a step's noise, which has to leave the law about as it was
 _TRANSLATION = 0.1  # a step is a translation if all but this share of its tilt is one
 _REACH_GROWTH = 4  # of a translation in one stage, while the last one has held
+_BACKTRACK, _LEAST_SHARE = 0.8, 1e-9  # of a step that the weights cannot follow
 _HALVINGS = 20  # of a step that takes a mean to where the model is not defined
 _POOL_EACH, _LEAST_POOL = 12, 2048  # particles, for covariances that are right to a third
 _POOL_FLOATS = 2**26  # the most that the pool's statistics may hold
@@ -81,8 +82,8 @@ def update(state: State, context: Context, settled: bool) -> Update:
     )
     notable = None
     if state.tuning.jumps and (says := feedback.leverage()).any():
-        log_says = np.log(says) + np.minimum(-share * bend, _PEAK)
-        notable = Cloud(*(leaf[pool.rows] for leaf in cloud[:3]), log_says)
+        log_says = np.log(says + np.finfo(float).tiny) + np.minimum(-share * bend, _PEAK)
+        notable = cloud.take(pool.rows)._replace(log_weight=log_says)
     shift = (share * state.tuning.metric.velocity(shift)).astype(target.dtype)
     resolution = resolution._replace(rank=rank, landmarks=counts, controlled=controlled)
     return Update(field, shift, resolution, notable, step)
@@ -158,7 +159,15 @@ def _share(
             # The law merely moves, so the cloud can be carried much further than reweighted.
             reach = TRUST_RADIUS + (_REACH_GROWTH * last.share * last.size if last else 0)
             tilt, shift, gain = bend, translation, min(gain, reach / size)
-    logs = state.cloud.log_weight
-    lowness = np.maximum(log_mean_exp(logs) - logs[pool.rows], 0)
-    excess = max(pool.spread(tilt) / TRUST_RADIUS, np.max(-tilt / (_PEAK + lowness)))
-    return gain / max(1.0, gain * excess), shift, tilt
+    logs = state.cloud.log_weight[pool.rows]
+    logs = logs - log_mean_exp(logs)
+    while gain > _LEAST_SHARE and not _can_follow(logs, gain * tilt):
+        gain *= _BACKTRACK
+    return gain, shift, tilt
+
+
+def _can_follow(logs: np.ndarray, tilt: np.ndarray) -> bool:
+    """Whether log weights, of mean weight one, keep enough of their particles under a tilt."""
+    change = -tilt - log_mean_exp(logs - tilt)
+    kept = -log_mean_exp(logs + 2 * change)
+    return bool(kept > -(TRUST_RADIUS**2) and np.max(np.minimum(logs, 0) + change) < _PEAK)
