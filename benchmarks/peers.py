@@ -11,11 +11,11 @@ import numpy as np
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
 from numpyro.infer.util import potential_energy
-from numpyro_vpsa.core.empirical import empirical_field, scores
-from numpyro_vpsa.core.lanes import across
-from numpyro_vpsa.api.svgd import run_svgd
 
 from numpyro_vpsa import VPSA, finite_population
+from numpyro_vpsa.api.svgd import run_svgd
+from numpyro_vpsa.core.empirical import empirical_field, scores
+from numpyro_vpsa.core.lanes import across
 
 from .cases import Case, error
 

@@ -10,7 +10,7 @@ from helpers import FALSE_ALARM, KEY, assert_moments, draws, limit, normal, run,
 from scipy import stats
 
 from numpyro_vpsa import ConvergenceError, Langevin, mean_field, pairwise_energy, simulate
-from numpyro_vpsa.core import replay
+from numpyro_vpsa.core import replay, target
 from numpyro_vpsa.core.arguments import Purpose, generator, key_words
 from numpyro_vpsa.solvers.euler import Streams
 
@@ -60,7 +60,7 @@ def test_neither_the_path_nor_a_draw_depends_on_counts_or_blocks(monkeypatch):
     )
     np.testing.assert_array_equal(few.paths[0].records.landmarks, many.paths[0].records.landmarks)
     np.testing.assert_array_equal(draws(few), draws(many)[:10])
-    monkeypatch.setattr(engine, "block_size", lambda *_: 16)
+    monkeypatch.setattr(target, "block_size", lambda *_: 16)
     np.testing.assert_allclose(
         draws(run(spring, num_chains=1, num_samples=700, dynamics=Langevin(0.1, 40))),
         draws(many),

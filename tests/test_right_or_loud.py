@@ -32,7 +32,7 @@ from numpyro_vpsa import (
 
 
 def test_funnel_is_loud():
-    with pytest.raises(ConvergenceError, match="diverged.*Reparameterise") as error:
+    with pytest.raises(ConvergenceError, match=r"diverged.*Reparameterise") as error:
         run(funnel, num_chains=2)
     assert error.value.fit.get_samples()["v"].shape == (2000,)
 
@@ -142,7 +142,7 @@ def test_a_scale_that_float32_cannot_resolve_is_loud_and_float64_solves_it():
     def model():
         numpyro.sample("x", dist.Normal(1e4, 1e-4))
 
-    with pytest.raises(ConvergenceError, match="'x'.*enable_x64"):
+    with pytest.raises(ConvergenceError, match=r"'x'.*enable_x64"):
         run(model, num_chains=1)
     with jax.enable_x64(True):
         fit = run(model)

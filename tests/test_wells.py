@@ -88,6 +88,8 @@ def test_population_of_decay_curves():
     weights, energy = dual_solution(log_base, np.exp(scores - peaks), penalty, np.full(15, -2.0))
     fit = run(predictively_oriented(model, unit="unit"))
     for x, column in zip(draws(fit).T, points.T, strict=True):
-        cuts = np.quantile(x, np.arange(1, 10) / 10)
-        assert np.abs(weights @ (column[:, None] < cuts) - np.arange(1, 10) / 10).max() < 0.035
+        cuts = np.quantile(x, levels := np.arange(1, 10) / 10)
+        # The narrowest wells fill a single cell.
+        below, above = (weights @ (column[:, None] < cuts + cell) for cell in (-0.006, 0.006))
+        assert ((below - 0.035 < levels) & (levels < above + 0.035)).all()
     assert fit.free_energy.mean() == pytest.approx(energy, abs=0.1)

@@ -28,6 +28,10 @@ class Workers(NamedTuple):
     monitor: Monitor
     devices: Sequence[Any] | None = None  # of this process alone; by default, every process's
 
+    def here(self) -> "Workers":
+        """The same workers, for tasks that every process does for itself."""
+        return self._replace(devices=self.devices or _chain_devices())
+
     def map(self, task: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         """``[task(item) for item in items]``, side by side."""
 

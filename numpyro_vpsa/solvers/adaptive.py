@@ -123,11 +123,11 @@ class _Run(NamedTuple):
     def solve(self) -> tuple[list[Outcome], tuple[Minimum, ...]]:
         """A cloud for each chain and any more that judging them needs; and the other phases."""
         self.workers.monitor.phase("finding the modes")
-        (first,) = self.workers.map(partial(first_state, self.problem), [self.pilot(0)])
+        (first,) = self.workers.here().map(partial(first_state, self.problem), [self.pilot(0)])
         target = first.target
         if not target.layout.interacting:
             return self.ordinary(first), ()
-        (attracting,) = self.workers.map(phases.attracts, [first])
+        (attracting,) = self.workers.here().map(phases.attracts, [first])
         if not attracting:
             if target.dimension > LATTICE_LIMIT or target.simulated:
                 outcomes = self.independent(first)
@@ -140,9 +140,11 @@ class _Run(NamedTuple):
         if self.problem.branch is not None:
             points = warped(target.warp, self.problem.branch)
             origin = partial(phases.origin_at, first, points, points)
-            return self.branching(self.follow(*self.workers.map(origin, [self.pilot(1)]))), ()
+            return self.branching(
+                self.follow(*self.workers.here().map(origin, [self.pilot(1)]))
+            ), ()
         context_of = partial(self.pilot, 2)
-        best, *rest = phases.search(first, context_of, self.max_steps, self.workers)
+        best, *rest = phases.search(first, context_of, self.max_steps, self.workers.here())
         return self.branching(best), tuple(_minimum(branch.state, self.pilot(3)) for branch in rest)
 
     def ordinary(self, first: State) -> list[Outcome]:
@@ -163,7 +165,7 @@ class _Run(NamedTuple):
 
     def follow(self, origin: State) -> Branch:
         follow = partial(phases.follow, origin, max_steps=self.max_steps)
-        return self.workers.map(follow, [self.pilot(4)])[0]
+        return self.workers.here().map(follow, [self.pilot(4)])[0]
 
     def branching(self, pilot: Branch) -> list[Outcome]:
         """Clouds that go on from a pilot's, unless they would inherit an error from it."""
@@ -188,7 +190,7 @@ class _Run(NamedTuple):
     ) -> list[Outcome]:
         """Drive a cloud from each state, side by side."""
 
-        def drive(number: int) -> Outcome:
+        def drive(number: int) -> tuple[Any, Finding | None]:
             turn, chain = divmod(first + number, len(self.seeds.chains))
             context, state = (
                 self.context(self.seeds.chains[chain], Purpose.PATH, turn, round_),
@@ -198,9 +200,11 @@ class _Run(NamedTuple):
                 # A simulated score keeps one ξ for the whole chain, so that its moves stay exact.
                 field = state.field._replace(batch_key=replay.new_stream(context.rng))
                 state = state._replace(field=field)
-            return loop.drive(state, context, legs, self.max_steps)
+            state, failure = loop.drive(state, context, legs, self.max_steps)
+            return state[1:], failure  # without the target, whose code cannot leave a process
 
-        return self.workers.map(drive, range(len(states)))
+        results = zip(states, self.workers.map(drive, range(len(states))), strict=True)
+        return [Outcome(State(old.target, *rest), failure) for old, (rest, failure) in results]
 
     def solution(self, outcomes: list[Outcome]) -> Solution:
         """Compare the clouds, and count their gaps in each chain's error."""

@@ -59,7 +59,7 @@ class Counts(NamedTuple):
     def refined(self, remainder: float, roughness: float, path_tolerance: float) -> "Counts":
         """More landmarks if these miss too much of the field, and if more would help.
 
-        An average of A leaves ``roughness / √A``, which in a stiff field is worse than no average.
+        An average of A leaves ``roughness / √A``, which can be worse than no average.
         """
         if self.fitted < _USUAL_FITTED:
             doublings = sum(remainder > slack * path_tolerance for slack in (_FEW_SLACK, SLACK))
@@ -87,7 +87,7 @@ class Basis(NamedTuple):
         return values @ self.functions / len(self.probes)
 
     def remainder(self, groups: np.ndarray) -> np.ndarray:
-        """What the landmarks miss of ``E W(x, Y)``, and the noise in that, from the groups' means."""
+        """What the landmarks miss of ``E W(x, Y)``, and its noise, from the means by group."""
         missed = groups - self.average
         missed -= missed.mean(1, keepdims=True) + self.project(missed) @ self.functions.T
         noise = missed.var(0, ddof=1).mean() / len(groups)

@@ -5,6 +5,7 @@ of a population that sits at one point.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ _ROUNDING = 1e-3  # of the largest curvature, within which a negative one may be
 _SEED_STEPS = 60  # of the budget; a phase that is there at all is reached in far fewer
 _SAME_PHASE = 0.15  # sd, the gap that two rough clouds of one phase may have
 _RANKING_SIZE = 2**13  # fresh particles, which give log Z to a few thousandths
+_BOTTOMLESS = 1000.0  # times τ: far more energy than any difference in entropy makes up for
 _TIE = 4.0  # standard errors within which two free energies are equal
 
 
@@ -93,9 +95,10 @@ def search(
         return Branch(job[0].origin, *outcome)
 
     branches = workers.map(rough, jobs)
-    for branch in branches:
-        if branch.failure and (branch is branches[0] or branch.failure.cause is Cause.NO_MINIMUM):
-            return [branch]
+    if branches[0].failure:
+        return branches[:1]
+    if falling := workers.map(partial(_falling, context=context_of(0)), [branches])[0]:
+        return falling[:1]
     found: list[Branch] = []
     for number, branch in enumerate(branches):
         context = context_of(len(jobs) + number)
@@ -120,6 +123,25 @@ def _candidates(state: State) -> np.ndarray:
     near = points[spread_out(state.tuning.metric.whiten(points), COLUMNS // 2)]
     pairs = np.stack([near, near[0] + _OUTREACH * (near - near[0])], 1)
     return pairs.reshape(COLUMNS, -1).astype(points.dtype)
+
+
+def _falling(branches: list[Branch], context: Context) -> list[Branch]:
+    """Those that have run away, to far below the first."""
+    first = branches[0].state
+    floor = _energy(first, context) - _BOTTOMLESS * first.target.temperature
+    suspects = [b for b in branches if b.failure and b.failure.cause is Cause.NO_MINIMUM]
+    return [branch for branch in suspects if _energy(branch.state, context) < floor]
+
+
+def _energy(state: State, context: Context) -> float:
+    """``F`` of the cloud's own law. Unlike the free energy, it needs no consistent field."""
+    points = state.cloud.resampled(context.rng, landmarks.TILE[0]).position
+    field = _field_of(state, points)
+    field = field._replace(dual=0 * field.dual, weights=field.weights / 2)
+    near = landmarks.jittered(points, state.tuning.metric, context.rng)
+    energies = state._replace(field=field).walk(Walker.at(near), 0, context).energy
+    loss = feed_forward(state.target, field, 1.0, points).loss if field.mean.size else 0
+    return float(state.target.temperature * energies.mean(dtype=float) + loss)
 
 
 def _reweighed(branch: Branch, context: Context) -> Branch:

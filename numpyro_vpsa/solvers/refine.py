@@ -109,7 +109,7 @@ def _with_error(state: State, context: Context) -> tuple[State, Step]:
         # The draws stay with the cloud, which a step makes consistent whatever it does to g.
         if np.sqrt(sampling) < tolerance < 2 * _BEND * step.size**2:
             state, step = tempered.stepped(state, context)
-        variance = sampling / (1 if step.flat else step.stability) ** 2
+        variance = max(sampling, step.error**2 * state.attracting)
     else:
         # They share the field's error as far as they forget, and the cloud's as far as not.
         field, memory = step.error**2, state.report.memory

@@ -202,7 +202,7 @@ def refitted(state: State, context: Context, notable: Cloud | None = None) -> St
     )
     metric, parts = fit_metric(cloud.position, cloud.gradient), [cloud]
     if state.fresh and state.target.layout.interacting:
-        # Halfway to the last reference, so that a well which the field has just filled stays watched.
+        # Halfway to the last reference, so that a well that has just been filled stays watched.
         flattened = state.cloud._replace(log_weight=state.cloud.log_weight / 2)
         parts.append(flattened.resampled(context.rng, int(_FLAT_SHARE * count)))
     if notable is not None:
