@@ -27,7 +27,7 @@ _PROBES_EACH = 3  # for each fitted landmark, which keeps least squares from ove
 # candidates' weights are flattened by that power, to reach beyond the law's own edge.
 _CANDIDATES, _FLATTENING = 2048, 0.2
 _JITTER = 0.01  # of a well's width: W or its gradient may be singular where two points meet
-_RANK_CUT = 1e-10  # of the largest eigenvalue; its root is about the rounding in a pair matrix
+_RANK_CUT = 1e-9  # of the largest eigenvalue; below it, weights amplify a pair matrix's rounding
 _SINGULAR_SHARE = 0.01  # of pairs; rounding makes far fewer meet
 _SYMMETRY = 1e-4  # the relative gap between W(x, y) and W(y, x) that rounding can explain
 # Multiples of the path's tolerance that the landmarks may miss. What hundreds of them leave
@@ -117,12 +117,15 @@ def new_basis(
         return cloud.resampled(rng, count).position
 
     flattened = cloud._replace(log_weight=_FLATTENING * cloud.log_weight)
-    candidates = flattened.resampled(rng, min(cloud.size, _CANDIDATES)).position
+    candidates = flattened.resampled(rng, _CANDIDATES).position
     chosen = spread_out(metric.whiten(candidates), counts.fitted // 2)
     fitted = near(np.vstack([candidates[chosen], some(counts.fitted - len(chosen))]))
     averaged = near(some(counts.averaged)) if counts.averaged else fitted[:0]
-    # Probing at the landmarks too keeps a fitted weight from raising an unseen spike.
-    probes = near(np.vstack([fitted, some(counts.probes - counts.fitted)]))
+    # Probing at the landmarks too keeps a fitted weight from raising an unseen spike, and
+    # probing where there is little mass keeps it from digging a well there.
+    probes = near(
+        np.vstack([fitted, some(counts.fitted), candidates[: counts.probes - 2 * counts.fitted]])
+    )
     columns = gram(target, field, probes, fitted).astype(float)
     columns -= columns.mean(0)
     values, vectors = np.linalg.eigh(columns.T @ columns / len(columns))

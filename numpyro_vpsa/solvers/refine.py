@@ -54,7 +54,10 @@ def _verify_moves(state: State, context: Context) -> Stages:
             return
         yield state, finding or Finding(Cause.UNFINISHED, 1.0)
         state, stuck = _adapted(state, mixing, finding)
-        state, futile = tempered.refitted(tempered.retune(state, trial), context), futile + stuck
+        state, futile = tempered.retune(state, trial), futile + stuck
+        # Particles leave the very points that a reference was fitted to too readily, which both
+        # biases the cloud and hides its memory. So the rounds that pass share one reference.
+        state = tempered.refitted(state, context) if finding else state
         count = count if passes < max(rounds - _ROUNDS, 1) else _grown(state, wanted, context)
 
 

@@ -14,7 +14,7 @@ from ..moves.hmc import Hamiltonian, Mode, Tuning, Walker
 from ..moves.jumps import MIXTURE_LIMIT, WIDE_WEIGHT, Components
 from ..moves.tuning import Limits
 from .groups import LATTICE_LIMIT
-from .landmarks import Counts
+from .landmarks import Basis, Counts
 from .newton import ATTRACTION
 
 _STEP_PARTICLES = 2048  # a move of up to this many particles counts as one step of the budget
@@ -38,6 +38,7 @@ class Resolution(NamedTuple):
 
     rank: int  # of the strong feedback
     landmarks: Counts
+    basis: Basis | None = None  # of the pair field, once that is worth keeping
     smooth: bool = True  # whether the density has no wall, so that control variates are valid
     controlled: bool = True  # whether they helped at the last stage
     flat: int = 0  # directions that a symmetry leaves flat

@@ -85,7 +85,18 @@ def update(state: State, context: Context, settled: bool) -> Update:
         log_says = np.log(says + np.finfo(float).tiny) + np.minimum(-share * bend, _PEAK)
         notable = cloud.take(pool.rows)._replace(log_weight=log_says)
     shift = (share * state.tuning.metric.velocity(shift)).astype(target.dtype)
-    resolution = resolution._replace(rank=rank, landmarks=counts, controlled=controlled)
+    # New landmarks miss another part of the field, which in a stiff one is a step of its own.
+    lasting = (
+        state.beta == 1
+        and step.size < TRUST_RADIUS
+        and not (rough or counts.averaged or target.coupled)
+    )
+    resolution = resolution._replace(
+        rank=rank,
+        landmarks=counts,
+        basis=response.basis if lasting else None,
+        controlled=controlled,
+    )
     return Update(field, shift, resolution, notable, step)
 
 
@@ -115,8 +126,8 @@ def _respond(state: State, context: Context) -> tuple[Response, Pool]:
         _POOL_FLOATS / max(field.mean.size, 1), newton.PARTICLES_EACH * state.resolution.rank
     )
     pool = Pool.of(cloud.weight, min(wanted, room))
-    sample, basis = cloud.resampled(context.rng, SAMPLE).position, None
-    if target.layout.pairs:
+    sample, basis = cloud.resampled(context.rng, SAMPLE).position, state.resolution.basis
+    if target.layout.pairs and basis is None:
         counts, metric = state.resolution.landmarks, state.tuning.metric
         basis = landmarks.new_basis(target, field, counts, cloud, metric, context.rng)
     return respond(target, field, state.beta, cloud.position, pool, sample, basis), pool
