@@ -5,12 +5,13 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from helpers import KEY, Y, Z, context, line, network, normal, run
+from numpyro.infer import MCMC
 
-from numpyro_vpsa import VPSA, Adaptive, ConvergenceError, predictively_oriented
+from numpyro_vpsa import VPSA, Adaptive, ConvergenceError, ConvergenceWarning, predictively_oriented
 from numpyro_vpsa.core.cloud import Cloud
 from numpyro_vpsa.core.solution import Cause, Finding
 from numpyro_vpsa.results.messages import explain
-from numpyro_vpsa.solvers import checks, loop, tempered
+from numpyro_vpsa.solvers import checks, loop, start, tempered
 from numpyro_vpsa.solvers.start import blank_state, first_state
 from numpyro_vpsa.solvers.state import Step
 from numpyro_vpsa.solvers.verdict import judge
@@ -34,9 +35,9 @@ def cause(finding):
     [(0.05, 0, (None, None)), (0.4, 0, (Cause.MEMORY, None)), (0, 0.3, (None, Cause.DRIFT))],
 )
 def test_memory_and_drift(memory, shift, found):
-    start, noise = RNG.normal(size=(2, 2048, 2))
-    end = memory * start + np.sqrt(1 - memory**2) * noise + shift
-    assert tuple(map(cause, checks.mixing(start, end, 2048, TARGET.layout)[1:])) == found
+    first, noise = RNG.normal(size=(2, 2048, 2))
+    end = memory * first + np.sqrt(1 - memory**2) * noise + shift
+    assert tuple(map(cause, checks.mixing(first, end, 2048, TARGET.layout)[1:])) == found
 
 
 @pytest.mark.parametrize(
@@ -142,6 +143,19 @@ def test_a_convex_problem_that_stalls_is_not_blamed_on_a_minimum_or_the_budget(m
     first = first_state(VPSA(network).prepare((Z, Y), {}), context())
     failure = loop.drive(first, context(), [loop.bridge, loop.temper], 2000).failure
     assert (failure.cause, failure.budget) == (Cause.STALLED, None)
+
+
+def test_a_search_that_meets_nan_is_a_failed_fit_even_through_mcmc(monkeypatch):
+    def singular(*_):
+        raise np.linalg.LinAlgError
+
+    monkeypatch.setattr(start, "fit_metric", singular)
+    with pytest.raises(ConvergenceError, match="NaN or infinite"):
+        run(network, Z, Y)
+    sampler = MCMC(VPSA(network, on_failure="warn"), num_warmup=0, num_samples=1100)
+    with pytest.warns(ConvergenceWarning, match="NaN or infinite"):
+        sampler.run(KEY, Z, Y)
+        assert len(np.asarray(sampler.get_samples()["x"])) == 1100
 
 
 def test_every_cause_has_words():

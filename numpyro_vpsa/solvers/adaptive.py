@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core import replay
 from ..core.arguments import Purpose, generator, require_count
-from ..core.cloud import weights
+from ..core.cloud import Cloud, weights
 from ..core.field import Field
 from ..core.parallel import Workers
 from ..core.problem import Problem
@@ -24,7 +24,7 @@ from .groups import LATTICE_LIMIT
 from .loop import Outcome
 from .phases import Branch
 from .refine import refine
-from .start import first_state
+from .start import blank_state, cloud_size, first_state
 from .state import Context, State
 from .verdict import Verdict, clouds_needed, judge
 
@@ -57,10 +57,14 @@ class Adaptive:
         """Yield solutions, each from fresh clouds and good for ``num_samples`` draws a chain."""
         require_full_data(problem.target, "The default dynamics")
         run = _Run(problem, seeds, num_samples, workers, self.max_steps)
-        outcomes, others = run.solve()
+        try:
+            outcomes, others = run.solve()
+        except loop.NOT_FINITE:
+            outcomes, others = run.unstarted(), ()
         for round_ in counting(2):
             yield run.solution(outcomes)._replace(others=others)
-            outcomes = run.each([_restarted(state) for state, _ in outcomes], [refine], round_)
+            if not any(failure for _, failure in outcomes):
+                outcomes = run.each([s._replace(steps=0.0) for s, _ in outcomes], [refine], round_)
 
 
 class AdaptivePath(NamedTuple):
@@ -140,12 +144,20 @@ class _Run(NamedTuple):
         if self.problem.branch is not None:
             points = warped(target.warp, self.problem.branch)
             origin = partial(phases.origin_at, first, points, points)
-            return self.branching(
-                self.follow(*self.workers.here().map(origin, [self.pilot(1)]))
-            ), ()
+            (state,) = self.workers.here().map(origin, [self.pilot(1)])
+            return self.branching(self.follow(state)), ()
         context_of = partial(self.pilot, 2)
         best, *rest = phases.search(first, context_of, self.max_steps, self.workers.here())
         return self.branching(best), tuple(_minimum(branch.state, self.pilot(3)) for branch in rest)
+
+    def unstarted(self) -> list[Outcome]:
+        """The starting points, as the failure of a search that did not stay finite."""
+        state = blank_state(self.problem.target, self.problem.target.empty_field())
+        points = self.problem.starting_points(self.pilot(0).rng, cloud_size(state))
+        cloud = Cloud(points, 0 * points, *np.zeros((2, len(points))))
+        return [Outcome(state._replace(cloud=cloud), Finding(Cause.NOT_FINITE))] * len(
+            self.seeds.chains
+        )
 
     def ordinary(self, first: State) -> list[Outcome]:
         """Clouds without a field. A neck that one of them has met, all have to be able to enter."""
@@ -192,10 +204,8 @@ class _Run(NamedTuple):
 
         def drive(number: int) -> tuple[Any, Finding | None]:
             turn, chain = divmod(first + number, len(self.seeds.chains))
-            context, state = (
-                self.context(self.seeds.chains[chain], Purpose.PATH, turn, round_),
-                states[number],
-            )
+            context = self.context(self.seeds.chains[chain], Purpose.PATH, turn, round_)
+            state = states[number]
             if state.last is None:
                 # A simulated score keeps one ξ for the whole chain, so that its moves stay exact.
                 field = state.field._replace(batch_key=replay.new_stream(context.rng))
@@ -224,10 +234,6 @@ class _Run(NamedTuple):
     def context(self, words: np.ndarray, *purpose: int) -> Context:
         monitor = self.workers.monitor
         return Context(generator(words, *purpose), self.num_samples, monitor.tick, monitor.phase)
-
-
-def _restarted(state: State) -> State:
-    return state._replace(steps=0.0)
 
 
 def _minimum(state: State, context: Context) -> Minimum:

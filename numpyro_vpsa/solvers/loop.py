@@ -20,6 +20,8 @@ from .update import force
 Stages = Iterator[tuple[State, Finding | None]]
 Leg = Callable[[State, Context], Stages]
 
+NOT_FINITE = FloatingPointError, np.linalg.LinAlgError  # how a step meets NaN or infinity
+
 _STRIDE = 0.55  # the tilt that each rise of β aims at, which leaves room for its noise
 _FIRST_FORCE = 2.0  # the plain tilt at the first β, most of which the feedback cancels
 # Of log β in one stage. A fresh cloud cannot lag behind the field, as one that is moved can.
@@ -49,7 +51,7 @@ def drive(state: State, context: Context, legs: Sequence[Leg], max_steps: int) -
                     return Outcome(state, finding._replace(budget=max_steps))
             if finding:
                 break
-    except (FloatingPointError, np.linalg.LinAlgError):
+    except NOT_FINITE:
         finding = Finding(Cause.NOT_FINITE)
     return Outcome(state, finding)
 

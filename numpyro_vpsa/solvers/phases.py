@@ -86,7 +86,7 @@ def search(
             budget = min(max_steps, _SEED_STEPS)
             try:
                 origin = origin_at(first, seed[None], first.cloud.position, context)
-            except (FloatingPointError, np.linalg.LinAlgError):
+            except loop.NOT_FINITE:
                 return Branch(first, first, Finding(Cause.NOT_FINITE))
         return Branch(origin, *loop.drive(origin, context, [loop.bridge, loop.temper], budget))
 

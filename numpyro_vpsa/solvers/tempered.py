@@ -137,12 +137,10 @@ def moved(state: State, count: int, context: Context) -> tuple[State, Trial]:
     if (change := state.change) is not None:
         # The step was fitted to the old cloud's noise, which flatters log Z. The new one's is not.
         before = state._replace(field=change.field, tuning=state.tuning._replace(jumps=0))
-        tilts = (
-            ends.energy - before.walk(Walker.at(ends.position - change.shift), 0, context).energy
-        )
-        log_z += change.tilt - float(
-            np.sum(tilts, dtype=float, where=(ok := np.isfinite(tilts))) / ok.sum()
-        )
+        earlier = before.walk(Walker.at(ends.position - change.shift), 0, context)
+        finite = ends.finite & earlier.finite
+        total = np.sum(ends.energy - earlier.energy, dtype=float, where=finite)
+        log_z += change.tilt - float(total / finite.sum())
     overlap = jump_rate(state.tuning, ends, state.moves)
     state = state._replace(
         cloud=ends.weighted(), log_z=log_z, overlap=overlap, fresh=False, change=None
