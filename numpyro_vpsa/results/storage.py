@@ -29,7 +29,8 @@ from .schema import FORMAT
 _STRATEGIES = tuple(
     f"init_to_{s}" for s in ("feasible", "mean", "median", "sample", "uniform", "value")
 )
-_HOST = ("/log_weight", "/step_sizes", "/free_energy")  # entries that keep their own precision
+# Entries that keep their own precision.
+_HOST = ("/log_weight", "/step_sizes", "/free_energy", ".step_size", ".curvature")
 _FINGERPRINT_DRAWS, _FINGERPRINT_SHIFT = 4, 0.1  # the shift keeps two paired draws apart
 # Computed values differ in their last digits between machines and versions, and data do not.
 _DATA_TOLERANCE, _VALUE_TOLERANCE = 1e-6, 1e-3
