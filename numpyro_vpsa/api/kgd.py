@@ -7,8 +7,8 @@ import numpy as np
 
 from ..core.arguments import require_number
 from ..core.empirical import scores_in_blocks
-from ..core.problem import Call, Problem
-from ..modelling import lowering
+from ..core.problem import Problem
+from ..modelling import lowering, trace
 from ..solvers.adaptive import require_full_data
 from ..solvers.stein_kernels import require_kernel, stein_sums
 
@@ -39,10 +39,11 @@ def kernel_gradient_discrepancy(
         kernel: ``"imq"`` for ``(1 + r²)^(−1/2)`` or ``"rbf"`` for ``exp(−r² / 2)``.
         bandwidth: The unit of the distance r.
     """
-    call = Call(model, tuple(model_args), model_kwargs or {})
+    call = trace.capture(model, model_args, model_kwargs or {})
     problem = lowering.from_model(call, require_number("temperature", temperature), None)
+    problem = problem.checked()
     scale = require_number("bandwidth", bandwidth)
-    positions = lowering.unconstrained(problem, samples, "samples")
+    positions = np.asarray(lowering.unconstrained(problem, samples, "samples"))
     for name, rows in problem.target.layout.latents.unpack(positions).items():
         if not np.isfinite(rows).all():
             raise ValueError(

@@ -43,7 +43,7 @@ class SVGDFit:
         posterior = {name: values[None] for name, values in self.samples.items()}
         return arviz.build(
             {"posterior": posterior},
-            self.problem.target.layout.dims,
+            self.problem.target.layout.plates,
             {"inference_library": "numpyro"},
         )
 

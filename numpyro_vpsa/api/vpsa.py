@@ -1,8 +1,7 @@
 """The entry point."""
 
-import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,23 +10,24 @@ import numpy as np
 from ..core.arguments import (
     Purpose,
     generator,
-    key_words,
     require_count,
     require_key,
     require_memory,
     require_number,
 )
-from ..core.arrays import stack
 from ..core.errors import ConvergenceError, ConvergenceWarning
 from ..core.parallel import Workers
-from ..core.problem import Call, Problem
+from ..core.problem import Problem
 from ..core.progress import Monitor
 from ..core.solution import Dynamics, Replayed, Seeds
-from ..modelling import lowering
+from ..modelling import lowering, trace
 from ..results import draws, messages
 from ..results.fit import Fit, Phase
 from ..solvers.adaptive import Adaptive
+from ..solvers.langevin import Langevin
+from . import traced
 from .mcmc import Kernel
+from .traced import TracedFit
 
 
 class VPSA(Kernel):
@@ -42,7 +42,7 @@ class VPSA(Kernel):
         model: A NumPyro model.
         potential_fn: In place of a model, ``−log density`` of a pytree. It needs ``MCMC``
             and ``init_params``.
-        num_samples: Draws per chain.
+        num_samples: Draws per chain. Under ``MCMC``, a chain is fitted anew after so many.
         num_chains: Independent clouds of virtual particles, each with its own field.
         temperature: τ. It divides the prior too.
         dynamics: ``Adaptive()``, ``Langevin(...)`` or ``Stein(...)``.
@@ -50,6 +50,8 @@ class VPSA(Kernel):
             dispersed around the prior, so that they find separate modes.
         start: A ``Fit`` or a ``Phase`` to continue from, on new arguments or at a new
             temperature. The run stays on that branch, even if another is lower.
+        learn_params: Whether to learn an ordinary model's ``numpyro.param`` sites, by marginal
+            maximum likelihood. An interacting model's are always learnt.
         on_failure: ``"raise"`` a ``ConvergenceError`` when the checks fail, or ``"warn"``
             and return the fit.
         progress_bar: Whether to show one.
@@ -66,13 +68,14 @@ class VPSA(Kernel):
         dynamics: Dynamics = Adaptive(),
         init_strategy: Callable[..., Any] | None = None,
         start: Fit | Phase | None = None,
+        learn_params: bool = False,
         on_failure: str = "raise",
         progress_bar: bool = True,
     ) -> None:
         given = [function for function in (model, potential_fn) if function is not None]
         if len(given) != 1 or not callable(given[0]):
             raise ValueError("Give VPSA one function: either a model or a potential_fn.")
-        if isinstance(dynamics, type) or not hasattr(dynamics, "solutions"):
+        if isinstance(dynamics, type) or not hasattr(dynamics, "solve"):
             raise TypeError(
                 f"dynamics must be Adaptive(), Langevin(...) or Stein(), not {dynamics!r}."
             )
@@ -83,7 +86,8 @@ class VPSA(Kernel):
         if start is not None and (model is None or not isinstance(dynamics, Adaptive)):
             raise ValueError("start needs a model and the default dynamics.")
         self.start = start.phases[0] if isinstance(start, Fit) else start
-        super().__init__(model, potential_fn, dynamics)
+        super().__init__(model, potential_fn)
+        self.dynamics, self.learn_params = dynamics, learn_params
         self.num_samples = require_count("num_samples", num_samples)
         self.num_chains = require_count("num_chains", num_chains)
         self.temperature = require_number("temperature", temperature, allow_zero=True)
@@ -96,71 +100,84 @@ class VPSA(Kernel):
     def run(self, rng_key: jax.Array | None = None, *args: Any, **kwargs: Any) -> Fit:
         """Fit the model to ``args`` and ``kwargs``. Without a key, a fresh one is made.
 
+        Inside ``jit`` or ``vmap`` the result is a ``TracedFit``, which holds a fit's arrays.
+
         Raises:
             ConvergenceError: If the checks still fail when the budget is spent.
         """
-        rng_key = require_key(rng_key)
-        problem = self.prepare(args, kwargs)
+        rng_key, problem = require_key(rng_key), self.prepare(args, kwargs)
         total = self.num_chains * self.num_samples
         require_memory(
             f"num_chains × num_samples = {total:,} draws", total * problem.bytes_per_draw
         )
-        words, chains = key_words(rng_key), range(self.num_chains)
-        seeds = Seeds(words, np.array([[*words, chain + 1] for chain in chains]))
-        with Monitor(total, self.progress_bar) as monitor:
-            workers = Workers(monitor)
-            solution = next(self.dynamics.solutions(problem, seeds, self.num_samples, workers))
-            paths = [chain.path for chain in solution.chains]
 
-            def draw(chain: int) -> Replayed:
-                rng = generator(words, Purpose.DRAWS, chain)
-                return draws.draw(problem, paths[chain], rng, self.num_samples, monitor)
+        def fit(problem: Problem, words: np.ndarray, devices: Sequence[Any] | None) -> Fit:
+            seeds = Seeds(words, np.array([[*words, i + 1] for i in range(self.num_chains)]))
+            with Monitor(total, self.progress_bar and devices is None) as monitor:
+                workers = Workers(monitor, devices)
+                return self.solve(problem, seeds, self.num_samples, workers, rng_key)
 
-            monitor.phase("drawing")
-            drawn = workers.map(draw, chains)
-            monitor.phase("done")
-        failure = messages.verdict(solution) or draws.spoilt(drawn)
-        samples = [problem.samples(d.positions, p.field) for d, p in zip(drawn, paths, strict=True)]
-        positions, statistics = stack(drawn)
-        fit = Fit(
-            problem=problem,
-            paths=paths,
-            checks=[messages.report(chain) for chain in solution.chains],
-            others=solution.others,
-            positions=positions,
-            samples=stack(samples),
-            statistics=statistics,
-            rng_key=rng_key,
-            settings=self._settings(),
-            failure=failure,
-        )
-        self.complain(failure, fit)
-        return fit
+        words = jax.random.key_data(rng_key)
+        if not traced.is_traced(problem, words):
+            return traced.perform(fit, None, problem, words)
+        shapes = TracedFit.shapes(problem, self.num_chains, self.num_samples)
+        return traced.perform(lambda *inputs: TracedFit.of(fit(*inputs)), shapes, problem, words)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], point: Any = None) -> Problem:
-        """Trace the model on its arguments. ``point`` is an unconstrained starting point."""
+        """Trace the model on its arguments, or the potential on an unconstrained point."""
         if self._model is not None:
-            call = Call(self._model, args, kwargs)
+            periodic = isinstance(self.dynamics, Langevin)
+            call = trace.capture(
+                self._model, args, kwargs, periodic=periodic, learn_params=self.learn_params
+            )
             problem = lowering.from_model(call, self.temperature, self.init_strategy)
-            problem = problem if point is None else lowering.starting_at(problem, point)
         elif point is None or self._potential_fn is None:
             raise ValueError("potential_fn needs MCMC(VPSA(...)).run(key, init_params=...).")
         else:
             problem = lowering.from_potential(self._potential_fn, point, self.temperature)
         if self.start is not None:
-            points = lowering.unconstrained(problem, self.start.samples, "start")
-            if not (inside := np.isfinite(points).all(1)).any():
-                raise ValueError("The draws of start all lie outside this model's support.")
-            problem = dataclasses.replace(problem, branch=points[inside])
+            problem = lowering.continuing(problem, self.start.samples, self.start.params)
         init = getattr(self.dynamics, "init", None)
         return problem if init is None else lowering.starting_from(problem, init)
 
-    def complain(self, failure: str | None, fit: Fit | None = None) -> None:
-        """Raise or warn about a failed check, as ``on_failure`` says."""
-        if failure and self.on_failure == "raise":
-            raise ConvergenceError(failure, fit)
-        if failure:
-            warnings.warn(failure, ConvergenceWarning, stacklevel=3)
+    def solve(
+        self,
+        problem: Problem,
+        seeds: Seeds,
+        num_samples: int,
+        workers: Workers,
+        rng_key: Any = None,
+    ) -> Fit:
+        """Make the paths and the draws, and raise or warn as ``on_failure`` says."""
+        problem = problem.checked()
+        solution = self.dynamics.solve(problem, seeds, num_samples, workers)
+        paths = [chain.path for chain in solution.chains]
+
+        def draw(chain: int) -> Replayed:
+            rng = generator(seeds.chains[chain], Purpose.DRAWS)
+            return draws.draw(problem, paths[chain], rng, num_samples, workers.monitor)
+
+        workers.monitor.phase("drawing")
+        drawn = workers.map(draw, range(len(paths)))
+        samples, statistics, flaw = draws.examined(problem, paths, drawn)
+        workers.monitor.phase("done")
+        fit = Fit(
+            problem=problem,
+            paths=paths,
+            checks=[messages.report(chain) for chain in solution.chains],
+            others=solution.others,
+            positions=np.stack([chain.positions for chain in drawn]),
+            samples=samples,
+            statistics=statistics,
+            rng_key=rng_key,
+            settings=self._settings(),
+            failure=messages.verdict(solution, flaw),
+        )
+        if fit.failure and self.on_failure == "raise":
+            raise ConvergenceError(fit.failure, fit)
+        if fit.failure:
+            warnings.warn(fit.failure, ConvergenceWarning, stacklevel=5)
+        return fit
 
     def _settings(self) -> dict[str, Any]:
         options = {

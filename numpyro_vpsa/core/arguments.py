@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
+from . import machine
 from .parallel import from_first_process
 
 
@@ -61,9 +61,9 @@ def require_key(rng_key: Any) -> jax.Array:
 
 def require_memory(what: str, size: float) -> None:
     """Refuse a result of ``size`` bytes that the machine cannot hold."""
-    if size > (total := psutil.virtual_memory().total):
+    if size > (total := machine.memory()):
         raise ValueError(
-            f"{what} would take {size / 2**30:,.0f} GiB, and this machine has {total / 2**30:,.0f} "
+            f"{what} would take {size / 2**30:,.1f} GiB, and this process may use {total / 2**30:,.1f} "
             "GiB of memory. Ask for fewer, and call fit.sample repeatedly for more."
         )
 

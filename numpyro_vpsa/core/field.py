@@ -22,6 +22,7 @@ class Field(NamedTuple):
     tether: np.ndarray  # (d,), holds the coordinates that only the interaction confines
     data_weight: np.ndarray  # (), on every site but the latents' own densities
     batch_key: np.ndarray  # (2,), the minibatch or simulation ξ
+    params: np.ndarray  # (p,), unconstrained, which all particles share
 
 
 def without_landmarks(field: Field) -> Field:

@@ -11,15 +11,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
+from jax.extend import core, random
 
-from .program import derived_from
+from .jaxprs import alone, derived_from, primitives_in
 
 # These go to the first axis unless all their operands are alike, so they are made alike.
 _ELEMENTWISE = frozenset(
     "add add_any and atan2 clamp div eq ge gt le lt max min mul ne or pow select_n sub".split()  # noqa: SIM905
 )
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+# A library's own primitives may take the particles' axis away, as in an adaptive solver's loop.
+_JAX_OWN = frozenset(
+    value.name
+    for module in (core.primitives, random, jax.lax, jax.lax.linalg)
+    for value in vars(module).values()
+    if isinstance(value, core.Primitive)
+) | {"geqrf", "platform_index", "random_unwrap", "random_wrap"}
 
 
 class _Value(NamedTuple):
@@ -32,6 +39,8 @@ def across(function: Callable[..., Any], *args: Any) -> Any:
     leaves = jax.tree.leaves(args)
     one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*one)
+    if not _JAX_OWN.issuperset(primitives_in(closed.jaxpr)):
+        return jax.vmap(function, -1, -1)(*args)
     count = leaves[0].shape[-1]
     results = _evaluate(closed, [_Value(leaf, True) for leaf in leaves], count)
     return jax.tree.unflatten(jax.tree.structure(shapes), [_spread(v, count) for v in results])
@@ -71,14 +80,7 @@ def _apply(jaxpr: Any, equation: Any, inputs: list[_Value], count: int) -> list[
         return [_Value(array, True) for array in jax.lax.switch(inputs[0].array, branches)]
     if varies and name == "while" and (results := _loop(params, inputs, count)):
         return results
-    variables = [core.Var(atom.aval) for atom in equation.invars]
-    alone = jaxpr.replace(
-        constvars=[],
-        invars=variables,
-        outvars=equation.outvars,
-        eqns=[equation.replace(invars=variables)],
-    )
-    function = lambda *arrays: jax.core.eval_jaxpr(alone, [], *arrays)  # noqa: E731
+    function = alone(jaxpr, equation)
     if varies:
         function = jax.vmap(function, tuple(-1 if v.varies else None for v in inputs), -1)
     return [_Value(array, varies) for array in function(*(value.array for value in inputs))]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,17 +49,33 @@ class Packing:
         return self.names[int(np.searchsorted(stops, index, side="right"))]
 
 
+class Plates(NamedTuple):
+    """The plates around a site."""
+
+    site: str
+    frames: tuple[tuple[str, int, int], ...]  # each one's name, negative batch axis and size
+    event_dim: int | None  # a deterministic site does not say
+
+
 @dataclass(frozen=True)
 class Layout:
     """The structure of a model, apart from its data."""
 
     latents: Packing  # unconstrained shapes
-    means: Packing
-    log_means: tuple[str, ...]
-    pairs: tuple[str, ...]
-    subsampled: tuple[str, ...]
-    enumeration_dim: int | None
-    dims: tuple[tuple[str, tuple[str | None, ...]], ...]  # plate names of each site's batch axes
+    means: Packing = Packing(())
+    params: Packing = Packing(())  # those that are learnt, likewise unconstrained
+    log_means: tuple[str, ...] = ()
+    pairs: tuple[str, ...] = ()
+    subsampled: tuple[str, ...] = ()
+    angles: tuple[str, ...] = ()  # latents that move on the circle
+    enumerated: tuple[str, ...] = ()
+    plates: tuple[Plates, ...] = ()
+
+    @property
+    def enumeration_dim(self) -> int | None:
+        """The first batch axis that no plate takes, if any site is enumerated."""
+        dims = (dim for site in self.plates for _, dim, _ in site.frames)
+        return min(dims, default=0) - 1 if self.enumerated else None
 
     @property
     def interacting(self) -> bool:

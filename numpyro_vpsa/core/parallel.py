@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-import psutil
 import scipy.linalg  # noqa: F401  # its BLAS has to be loaded before it can be limited
 from jax.experimental import multihost_utils
 from threadpoolctl import ThreadpoolController
 
+from . import machine
 from .progress import Monitor
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ def side_by_side(
         with jax.enable_x64(x64), jax.default_device(devices[turn % len(devices)]):
             return task(numbers[turn])
 
-    pool = ThreadPoolExecutor(max(psutil.cpu_count() or 1, len(devices)))
+    pool = ThreadPoolExecutor(max(machine.cores(), len(devices)))
     try:
         with _one_blas_thread:
             futures = [pool.submit(run, turn) for turn in range(len(numbers))]
@@ -80,15 +80,15 @@ def everywhere(task: Callable[[int], T], numbers: range, devices: Sequence[Any])
 
 def in_waves(task: Callable[[int], T], count: int) -> Iterator[T]:
     """Yield the results of ``everywhere`` in order, holding only a few at a time."""
-    wave = 2 * max(jax.device_count(), jax.process_count() * (psutil.cpu_count() or 1))
-    devices = jax.local_devices()
+    wave = 2 * max(jax.device_count(), jax.process_count() * machine.cores())
+    devices = machine.devices()
     for first in range(0, count, wave):
         yield from everywhere(task, range(first, min(first + wave, count)), devices)
 
 
 def _chain_devices() -> Sequence[Any]:
     """Threads already fill the CPU, where each further device would compile the model again."""
-    return jax.local_devices()[: 1 if jax.default_backend() == "cpu" else None]
+    return machine.devices()[: 1 if machine.on_cpu() else None]
 
 
 def from_first_process(values: Any) -> Any:

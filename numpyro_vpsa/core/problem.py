@@ -1,7 +1,7 @@
 """A model made ready to run: its target, and where its particles start."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from . import replay
-from .arrays import KEY, Array, Arrays
+from . import indices, replay, rounding
+from .arrays import KEY, Array, Arrays, vector
 from .field import Field, without_landmarks
+from .identity import plain
 from .program import Program, jit_quickly, stage
-from .target import MEANS, POSITION, Kind, Output, Target
+from .target import MEANS, PARAMS, POSITION, Kind, Output, Target
 
 CENTRE, SPREAD = ("start", "centre"), ("start", "spread")  # the outputs of ``Problem.start``
 _RADIUS = 2.0  # of NumPyro's default start, in unconstrained space
@@ -27,9 +28,20 @@ class Call:
     model: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    periodic: bool = False  # whether angles move on the circle, and not on an interval's chart
+    learn_params: bool = False  # even if the model is ordinary
 
     def __call__(self) -> Any:
         return self.model(*self.args, **self.kwargs)
+
+    def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The numbers among the arguments, each with its name in a message."""
+        for name, value in (dict(enumerate(self.args)) | dict(self.kwargs)).items():
+            for path, leaf in jax.tree.leaves_with_path(value):
+                if not isinstance(leaf, jax.core.Tracer):
+                    array = np.asarray(plain(leaf))
+                    if array.dtype.kind in "fiub":
+                        yield f"{name!r}{jax.tree_util.keystr(path)}", array
 
 
 @dataclass(frozen=True)
@@ -38,23 +50,27 @@ class Problem:
 
     call: Call | None  # None for a bare potential
     target: Target
-    start: Program | None  # from a key to the centre and spread of the starting points
+    start: (
+        Program | None
+    )  # from a key and the params to the centre and spread of the starting points
     strategy: Callable[..., Any] | None = None  # that made ``start``
+    init: Callable[..., Any] | None = None  # or the user's function that did
     branch: np.ndarray | None = None  # (n, d), draws of the phase to continue from
 
     def starting_at(self, position: np.ndarray) -> "Problem":
         """The same problem, with every particle starting at one flat position."""
         outputs = {CENTRE: position.astype(self.target.dtype), SPREAD: np.zeros(position.size)}
-        return dataclasses.replace(self, start=stage(lambda _: outputs, KEY))
+        start = stage(lambda *_: outputs, KEY, vector(self.target.layout.params.size))
+        return dataclasses.replace(self, start=start)
 
     @cached_property
     def population_sites(self) -> tuple[str, ...]:
-        """Deterministic sites that depend on the means alone."""
+        """Deterministic sites that depend on the means and the learnt params alone."""
         reads = self.target.program.reads
         return tuple(
             output[1]
             for output in self.target.outputs(Kind.VALUE)
-            if reads(output, MEANS) and not reads(output, POSITION)
+            if (reads(output, MEANS) or reads(output, PARAMS)) and not reads(output, POSITION)
         )
 
     @property
@@ -70,16 +86,31 @@ class Problem:
         values = target.program.size(target.outputs(Kind.VALUE))
         return 2 * (values + target.dtype.itemsize * (target.dimension + 3))
 
-    def on_host(self) -> "Problem":
-        """The same problem with NumPy data, which any runtime can take."""
-        target, start = jax.device_get((self.target, self.start))
-        return dataclasses.replace(self, target=target, start=start)
+    @property
+    def has_evidence(self) -> bool:
+        """Whether the free energy is minus a log marginal likelihood."""
+        return not self.target.layout.interacting and bool(self.target.temperature == 1)
+
+    def checked(self) -> "Problem":
+        """With real data that JAX would not misread, and only those of ``branch`` that are valid."""
+        require_sound_data(self.target.program, self.call)
+        params, points = jax.device_get((self.target.params, self.branch))
+        if points is not None and not len(points := points[np.isfinite(points).all(1)]):
+            raise ValueError("The draws of start all lie outside this model's support.")
+        return dataclasses.replace(self.with_params(params), branch=points)
+
+    def with_params(self, params: Any) -> "Problem":
+        """The same problem, with the learnt params starting there."""
+        return dataclasses.replace(self, target=dataclasses.replace(self.target, params=params))
 
     def observed(self) -> Arrays:
         """The data at each observed site."""
-        outputs = self.target.outputs(Kind.OBSERVED)
-        rows = _evaluate(self.target, self.target.empty_field(), self._origin(), outputs)
-        return {name: np.asarray(value)[0] for (_, name), value in rows.items()}
+        return self.constants(Kind.OBSERVED, self.target.empty_field())
+
+    def constants(self, kind: Kind, field: Field, sites: tuple[str, ...] | None = None) -> Arrays:
+        """Outputs of a kind that no particle changes, by site name."""
+        origin = np.zeros((1, self.target.dimension), self.target.dtype)
+        return {name: rows[0] for name, rows in self.values(kind, origin, field, sites).items()}
 
     def samples(self, positions: np.ndarray, field: Field) -> Arrays:
         """Constrained latents and deterministic sites at each position."""
@@ -88,8 +119,17 @@ class Problem:
     def mean_fields(self, field: Field) -> Arrays:
         """Each ``mean_field`` site, and what depends on those alone."""
         means = self.target.layout.means.unpack(self.means(field))
-        values = self.values(Kind.VALUE, self._origin(), field, self.population_sites)
-        return means | {name: rows[0] for name, rows in values.items()}
+        return means | self.constants(Kind.VALUE, field, self.population_sites)
+
+    def params_at(self, params: np.ndarray) -> Arrays:
+        """The learnt params on their own scales."""
+        return jax.device_get(_params(self.target, params)[0]) if params.size else {}
+
+    def param_errors(self, params: np.ndarray, covariance: np.ndarray) -> Arrays:
+        """Their standard errors, from the covariance of the unconstrained values."""
+        slopes = jax.device_get(_params(self.target, params)[1]) if params.size else {}
+        variances = {name: np.sum(rows @ covariance * rows, -1) for name, rows in slopes.items()}
+        return {name: np.sqrt(v).astype(self.target.dtype) for name, v in variances.items()}
 
     def means(self, field: Field) -> np.ndarray:
         """What the model's ``mean_field`` calls return, packed."""
@@ -100,7 +140,9 @@ class Problem:
         """Points from the init strategy, or by default dispersed widely enough to find modes."""
         assert self.start is not None
         keys = rng.integers(2**32, size=(count if self.start.reads(CENTRE, 0) else 1, 2))
-        centre, spread = map(np.asarray, _locations(self.start, keys.astype(np.uint32)))
+        centre, spread = map(
+            np.asarray, _locations(self.start, keys.astype(np.uint32), self.target.params)
+        )
         noise = rng.uniform(-_RADIUS, _RADIUS, (count, self.target.dimension))
         reach = np.ones((count, 1))
         reach[1::2] = _REACH ** rng.random(reach[1::2].shape)
@@ -113,18 +155,24 @@ class Problem:
         self, kind: Kind, positions: np.ndarray, field: Field, sites: tuple[str, ...] | None = None
     ) -> Arrays:
         """The program's outputs of a kind at each position, by site name."""
-        program = self.target.program
-        outputs = tuple(o for o in program.outputs(kind) if sites is None or o[1] in sites)
-        values = {output[1]: program.empty(output, len(positions)) for output in outputs}
-        if not outputs:
+        outputs = (o for o in self.target.outputs(kind) if sites is None or o[1] in sites)
+        return {name: rows for (_, name), rows in self.evaluate(outputs, positions, field).items()}
+
+    def evaluate(
+        self, outputs: Iterable[Output], positions: np.ndarray, field: Field
+    ) -> dict[Output, np.ndarray]:
+        """Some of the program's outputs at each position."""
+        program, names = self.target.program, tuple(outputs)
+        values = {name: program.empty(name, len(positions)) for name in names}
+        if not names:
             return values
-        block = 4 * replay.block_size(program.width(outputs, POSITION), len(positions))
-        means = without_landmarks(field)
+        block = 4 * replay.block_size(program.width(names, POSITION), len(positions))
+        block, means = (1 if len(positions) == 1 else block), without_landmarks(field)
         blocks = replay.in_blocks(
-            lambda x: _evaluate(self.target, means, x, outputs), positions, block
+            lambda x: _evaluate(self.target, means, x, names), positions, block
         )
         for start, results in zip(range(0, len(positions), block), blocks, strict=True):
-            for (_, name), rows in results.items():
+            for name, rows in results.items():
                 values[name][start : start + len(rows)] = rows
         return values
 
@@ -141,16 +189,12 @@ class Problem:
                     "them, or fill them with any valid value and mask them."
                 )
         where = f"at site {sites[0]!r}" if sites else "in the energy or its gradient"
-        if self.call is not None:
-            arguments = dict(enumerate(self.call.args)) | dict(self.call.kwargs)
-            for path, leaf in jax.tree.leaves_with_path(list(arguments.values())):
-                array = np.asarray(leaf)
-                if array.dtype.kind == "f" and not np.isfinite(array).all():
-                    name = f"{list(arguments)[path[0].idx]!r}{jax.tree_util.keystr(path[1:])}"
-                    return ValueError(
-                        f"Model argument {name} holds NaN or infinite values, and the result is "
-                        f"not finite {where}. Remove or impute them."
-                    )
+        for name, array in self.call.arrays() if self.call else ():
+            if not np.isfinite(array).all():
+                return ValueError(
+                    f"Model argument {name} holds NaN or infinite values, and the result is "
+                    f"not finite {where}. Remove or impute them."
+                )
         supported = self.values(Kind.SUPPORTED, points, field)
         for name in suspects:
             if not supported[name].any():
@@ -164,16 +208,30 @@ class Problem:
             "init_strategy=init_to_value(values=...) with a point that is valid."
         )
 
-    def _origin(self) -> np.ndarray:
-        return np.zeros((1, self.target.dimension), self.target.dtype)
+
+def require_sound_data(program: Program, call: Call | None) -> None:
+    """Refuse data that JAX would quietly misread."""
+    rounding.require_kept(program, call.arrays() if call else ())
+    indices.require_indices_in_bounds(program)
 
 
 _means = jit_quickly(Target.means)
 
 
 @jit_quickly
-def _locations(start: Program, keys: Array) -> tuple[jax.Array, jax.Array]:
-    outputs = jax.vmap(lambda key: start([CENTRE, SPREAD], key))(keys)
+def _params(target: Target, params: Array) -> Any:
+    def values(params: Any) -> dict[str, jax.Array]:
+        outputs = [(Kind.PARAM, name) for name in target.layout.params.names]
+        field = target.empty_field()._replace(params=params)
+        found = target.evaluate(outputs, np.zeros(target.dimension, target.dtype), field)
+        return {name: value for (_, name), value in found.items()}
+
+    return values(params), jax.jacfwd(values)(params)
+
+
+@jit_quickly
+def _locations(start: Program, keys: Array, params: Array) -> tuple[jax.Array, jax.Array]:
+    outputs = jax.vmap(lambda key: start([CENTRE, SPREAD], key, params))(keys)
     return outputs[CENTRE], outputs[SPREAD]
 
 

@@ -5,9 +5,9 @@ the same shape therefore reuse that code, XLA folds no large constants, and work
 threads never touch NumPyro's global handler stack.
 """
 
-import hashlib
 import math
-from collections.abc import Callable, Iterable
+import secrets
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -16,6 +16,9 @@ import jax
 import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
+
+from .identity import identity
+from .jaxprs import derived_from
 
 Name = tuple[str, str]  # of an output: its kind, and the site that it belongs to
 
@@ -27,11 +30,20 @@ _KEPT_LITERALS = (0.0, 1.0, -1.0, 0.5, -0.5, 2.0, np.inf, -np.inf)
 jit_quickly = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
 
 
-@dataclass(frozen=True)
-class _Code:
-    digest: str
+@dataclass(frozen=True, eq=False, repr=False)
+class Code:
+    """A jaxpr whose inputs are data and then ``arity`` arguments. Equal code is one object."""
+
+    jaxpr: core.Jaxpr
     outputs: tuple[Name, ...]
-    jaxpr: core.Jaxpr = field(compare=False, repr=False)
+    arity: int
+    token: bytes = field(default_factory=secrets.token_bytes)  # stands for it in a digest
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    identity: Hashable
+    code: Code = field(compare=False)
 
 
 @jax.tree_util.register_dataclass
@@ -41,17 +53,25 @@ class Program:
 
     arrays: list[jax.Array]
     scalars: jax.Array
-    code: _Code = field(metadata={"static": True})
+    code: Code = field(metadata={"static": True})
 
     def __call__(self, outputs: Iterable[Name], *args: Any) -> dict[Any, jax.Array]:
         """Evaluate the named outputs."""
         names = tuple(sorted(outputs))
         jaxpr, used = _prune(self.code, names)
-        count = len(used) - len(self.arrays) - len(args)
         start = len(self.arrays)
-        scalars = [self.scalars[i] if used[start + i] else None for i in range(count)]
+        scalars = [self.scalars[i] if used[start + i] else None for i in range(len(self.scalars))]
         inputs = [a for a, keep in zip([*self.arrays, *scalars, *args], used, strict=True) if keep]
         return dict(zip(names, jax.core.eval_jaxpr(jaxpr, [], *inputs), strict=True))
+
+    @property
+    def arguments(self) -> list[Any]:
+        """The types of the arguments."""
+        return [v.aval for v in self.code.jaxpr.invars[-self.code.arity :]]
+
+    def data(self) -> list[Any]:
+        """The code's inputs that come before the arguments."""
+        return [*self.arrays, *self.scalars]
 
     def outputs(self, kind: str) -> tuple[Any, ...]:
         """The names of the outputs of a kind."""
@@ -66,6 +86,10 @@ class Program:
         """The shape of an output."""
         return self._type(output).shape
 
+    def rows(self, output: Name, *leading: int) -> jax.ShapeDtypeStruct:
+        """The type of an output with those axes before it."""
+        return jax.ShapeDtypeStruct((*leading, *self.shape(output)), self._type(output).dtype)
+
     def size(self, outputs: Iterable[Name]) -> int:
         """The bytes that the outputs take."""
         return sum(self._type(name).size * self._type(name).dtype.itemsize for name in outputs)
@@ -77,11 +101,6 @@ class Program:
         return (
             raw[-raw.ctypes.data % _ALIGNMENT :][: raw.size - _ALIGNMENT].view(dtype).reshape(shape)
         )
-
-    def same_as(self, other: "Program") -> bool:
-        """Whether two programs have the same code and the same data."""
-        pairs = zip(jax.tree.leaves(self), jax.tree.leaves(other), strict=False)
-        return self.code == other.code and all(_bytes(a) == _bytes(b) for a, b in pairs)
 
     def _type(self, output: Name) -> Any:
         return self.code.jaxpr.outvars[self.code.outputs.index(output)].aval
@@ -113,90 +132,27 @@ def stage(function: Callable[..., dict[Any, Any]], *args: Any) -> Program:
     outvars = [hoist(atom) for atom in closed.jaxpr.outvars]
     invars = [*closed.jaxpr.constvars, *variables, *closed.jaxpr.invars]
     jaxpr = closed.jaxpr.replace(constvars=[], invars=invars, outvars=outvars, eqns=equations)
-    code = _Code(_digest(jaxpr, {}), tuple(sorted(shapes)), jaxpr)
+    code = Code(jaxpr, tuple(sorted(shapes)), len(args))
+    code = _first(_Candidate((identity(jaxpr), code.outputs, code.arity), code))
     # NumPy inputs are copied, since the caller may go on to change them.
     arrays = [a if isinstance(a, jax.Array) else np.array(a) for a in closed.consts]
-    return Program(jax.device_put(arrays), jax.device_put(np.array(scalars, dtype)), code)
+    with jax.ensure_compile_time_eval():
+        return Program(jax.device_put(arrays), jax.device_put(np.array(scalars, dtype)), code)
 
 
-def ignoring_stop_gradient(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
-    """The same function, with derivatives that pass through ``stop_gradient``."""
-
-    def strip(closed: Any) -> Any:
-        equations = [
-            e.replace(primitive=core.primitives.copy_p)
-            if e.primitive is core.primitives.stop_gradient_p
-            else e.replace(params=jax.tree.map(visit, e.params, is_leaf=_is_opaque))
-            for e in closed.jaxpr.eqns
-        ]
-        return core.ClosedJaxpr(closed.jaxpr.replace(eqns=equations), closed.consts)
-
-    def visit(param: Any) -> Any:
-        return strip(param) if isinstance(param, core.ClosedJaxpr) else param
-
-    def transparent(argument: jax.Array) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(argument)
-        values = core.jaxpr_as_fun(strip(closed))(argument)
-        return jax.tree.unflatten(jax.tree.structure(shapes), values)
-
-    return transparent
-
-
-def derived_from(jaxpr: core.Jaxpr, inputs: Iterable[core.Var]) -> set[core.Var]:
-    """Some inputs, and every variable that may depend on them."""
-    derived = set(inputs)
-    for equation in jaxpr.eqns:
-        if any(isinstance(v, core.Var) and v in derived for v in equation.invars):
-            derived.update(equation.outvars)
-    return derived
-
-
-def _is_opaque(node: Any) -> bool:
-    return type(node) not in (dict, tuple)
+@lru_cache(maxsize=512)
+def _first(candidate: _Candidate) -> Code:
+    """The first code that was seen with this identity, which may already be compiled."""
+    return candidate.code
 
 
 @lru_cache(maxsize=4096)
-def _prune(code: _Code, outputs: tuple[Name, ...]) -> tuple[core.Jaxpr, list[bool]]:
+def _prune(code: Code, outputs: tuple[Name, ...]) -> tuple[core.Jaxpr, list[bool]]:
     return dce_jaxpr(code.jaxpr, [name in outputs for name in code.outputs])
 
 
 @lru_cache(maxsize=1024)
-def _width(code: _Code, outputs: tuple[Name, ...], offset: int) -> int:
+def _width(code: Code, outputs: tuple[Name, ...], offset: int) -> int:
     jaxpr, used = _prune(code, outputs)
     derived = derived_from(jaxpr, [jaxpr.invars[sum(used[:offset])]] if used[offset] else [])
     return max((getattr(v.aval, "size", 1) for v in derived), default=1)
-
-
-def _bytes(array: Any) -> bytes:
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
-
-
-def _digest(closed: Any, known: dict[int, str]) -> str:
-    """A hash of a jaxpr's structure, with any data held inside its subfunctions.
-
-    Printing it would take longer than tracing it did. ``known`` holds those already hashed.
-    """
-    if id(closed) in known:
-        return known[id(closed)]
-    jaxpr, numbers = getattr(closed, "jaxpr", closed), dict[core.Var, int]()
-
-    def name(atom: Any) -> Any:
-        if isinstance(atom, core.Literal):
-            return atom.aval, np.asarray(atom.val).tobytes()
-        return numbers.setdefault(atom, len(numbers))
-
-    def describe(param: Any) -> Any:
-        if hasattr(param, "eqns"):
-            return _digest(param, known)
-        if isinstance(param, tuple):
-            return [*map(describe, param)]
-        return _bytes(param) if isinstance(param, np.ndarray) else param
-
-    lines: list[Any] = [(name(v), v.aval) for v in (*jaxpr.constvars, *jaxpr.invars)]
-    for e in jaxpr.eqns:
-        # A custom VJP's out_trees is a fresh closure at every trace.
-        params = {key: describe(param) for key, param in e.params.items() if key != "out_trees"}
-        lines.append((e.primitive, params, [*map(name, (*e.invars, *e.outvars))]))
-    lines += [*map(name, jaxpr.outvars), *map(_bytes, getattr(closed, "consts", ()))]
-    return known.setdefault(id(closed), hashlib.sha256(repr(lines).encode()).hexdigest())

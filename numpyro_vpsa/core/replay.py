@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import threefry2x32_p
 
+from . import machine
 from .arrays import Tree
 from .lanes import across
 
@@ -138,7 +139,7 @@ def join(blocks: Any) -> Tree:
 
 def block_size(width: int, count: int = 0, small: bool = False) -> int:
     """Particles per compiled call, of ``count`` whose largest array has ``width`` entries."""
-    sizes = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    sizes = _CPU if machine.on_cpu() else _ACCELERATOR
     most = sizes.usual >> small if count < _MANY_DRAWS else sizes.largest
     least = _LANES if width < _WIDE else _LANES // 2
     return int(np.clip(2 ** np.round(np.log2((sizes.entries >> small) / width)), least, most))

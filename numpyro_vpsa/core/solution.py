@@ -34,11 +34,15 @@ class Cause(Enum):
     OVERFLOW = auto()
     PRECISION = auto()
     ROUGH = auto()
+    ROUNDING = auto()
+    SATURATED = auto()
     SIMULATION = auto()
     STALLED = auto()
     STRAY = auto()
     UNFINISHED = auto()
     UNSTABLE = auto()
+    WALL = auto()
+    WRONG_LAW = auto()
     # Remarks
     FLAT = auto()
     MOVING = auto()
@@ -69,6 +73,8 @@ class Report:
     stability: float = np.nan  # least eigenvalue of I + feedback; negative on a saddle
     free_energy: float = np.nan
     free_energy_error: float = np.nan
+    # Of the unconstrained params, row by row, from the curvature of the free energy.
+    covariance: list[list[float]] = field(default_factory=list)
     witnesses: int = 0  # particles in the cloud that set the field
     steps: int = 0  # of the budget
     history: dict[str, list[float]] = field(default_factory=dict)
@@ -90,6 +96,9 @@ class Path(Protocol):
 
     def population(self) -> tuple[np.ndarray, np.ndarray]:
         """The last virtual particles ``(N, d)``, and their weights, of mean one."""
+
+    def effort(self) -> tuple[int, float]:
+        """The gradients that a draw takes, and the size of its last step."""
 
     def replay(
         self, problem: Problem, rng: np.random.Generator, count: int, tick: Callable[[], None]
@@ -125,10 +134,10 @@ class Solution(NamedTuple):
 class Dynamics(Protocol):
     """A way to make paths."""
 
-    def solutions(
+    def solve(
         self, problem: Problem, seeds: "Seeds", num_samples: int, workers: Workers
-    ) -> Iterator[Solution]:
-        """Yield solutions without end, each with new paths that suit ``num_samples`` draws."""
+    ) -> Solution:
+        """A path for each chain, which suits ``num_samples`` draws."""
 
 
 class Seeds(NamedTuple):

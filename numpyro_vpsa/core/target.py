@@ -19,12 +19,13 @@ import numpy as np
 
 from .arrays import Array
 from .field import Field
+from .jaxprs import transparent
 from .layout import Layout
-from .program import Program, ignoring_stop_gradient
+from .program import Program
 from .replay import block_size
 from .warp import Warp
 
-POSITION, MEANS, BATCH_KEY = 0, 1, 4  # places among the program's arguments
+POSITION, MEANS, BATCH_KEY, PARAMS = 0, 1, 4, 5  # places among the program's arguments
 # This far above its mean a log feature grows linearly, so that a poor field digs no deep well.
 _LOG_CAP = 15.0
 _CHEAP = 16  # entries in a particle's largest array, below which a call costs more than its work
@@ -33,8 +34,9 @@ _CHEAP = 16  # entries in a particle's largest array, below which a call costs m
 class Kind(StrEnum):
     """What the program computes for a site. Its outputs are named ``(kind, site)``.
 
-    The program takes ``(x, m, y, m_y, batch_key)``: a particle's unconstrained position, the
-    means it sees, the same for a second particle, and the key of a minibatch.
+    The program takes ``(x, m, y, m_y, batch_key, params)``: a particle's unconstrained position,
+    the means it sees, the same for a second particle, the key of a minibatch, and the
+    unconstrained params that are learnt.
     """
 
     ENERGY = "energy"  # −log p, summed
@@ -43,8 +45,11 @@ class Kind(StrEnum):
     PAIR = "pair"  # W(x, y)
     CLOSURE = "closure"  # W(y, y), which must not depend on x
     VALUE = "value"  # a constrained latent or a deterministic site
+    RESOLVED = "resolved"  # whether a bounded latent's value still tells its position
+    PARAM = "param"  # the value of a param site, learnt or not
     OBSERVED = "observed"  # the data
-    LIKELIHOOD = "likelihood"  # their pointwise log density
+    LIKELIHOOD = "likelihood"  # their pointwise log density, before any scale
+    PRESENT = "present"  # which of them no mask leaves out
     SUPPORTED = "supported"  # whether they lie in the support
 
 
@@ -59,6 +64,7 @@ class Target:
 
     program: Program
     temperature: float
+    params: np.ndarray  # where the learnt params start
     layout: Layout = dataclasses.field(metadata={"static": True})
     # Halves the cost of pairs. The default dynamics sets it once it has checked it.
     symmetric: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -125,6 +131,7 @@ class Target:
             tether=np.zeros(self.dimension, self.dtype),
             data_weight=np.ones((), self.dtype),
             batch_key=np.zeros(2, np.uint32),
+            params=self.params,
         )
 
     def means(self, field: Field) -> Array:
@@ -137,7 +144,9 @@ class Target:
     def evaluate(self, outputs: Iterable[Output], x: Array, field: Field) -> dict[Any, jax.Array]:
         """Outputs of the program that concern one particle."""
         m = self.means(field)
-        return self.program(outputs, self._unwarped(x), m, None, None, field.batch_key)
+        return self.program(
+            outputs, self._unwarped(x), m, None, None, field.batch_key, field.params
+        )
 
     def features(self, x: Array, field: Field) -> jax.Array:
         """``φ(x, m)`` as the model gave it, shaped ``(M,)``."""
@@ -146,12 +155,12 @@ class Target:
     def pair(self, x: Array, y: Array, field: Field) -> jax.Array:
         """The symmetric part of ``W(x, y)``, summed over sites. Its dual comes through x alone."""
         x, y, m = self._unwarped(x), self._unwarped(y), self.means(field)
-        fixed = jax.lax.stop_gradient(m)
+        fixed, shared = jax.lax.stop_gradient(m), (field.batch_key, field.params)
         orders = [(x, m, y, fixed), (y, fixed, x, m)][: 1 if self.symmetric else 2]
         terms = [
             term
             for order in orders
-            for term in self.program(self.outputs(Kind.PAIR), *order, field.batch_key).values()
+            for term in self.program(self.outputs(Kind.PAIR), *order, *shared).values()
         ]
         return sum(terms[1:], terms[0]) / len(orders)
 
@@ -183,7 +192,7 @@ class Target:
             field.mean,
             lambda m: (x, field._replace(mean=m)),
             self._own_sites(),
-            wrap=ignoring_stop_gradient,
+            wrap=transparent,
         )[1]
 
     def linear(self, features: jax.Array, field: Field) -> jax.Array:

@@ -41,9 +41,9 @@ class _FinitePopulation:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         call = Call(self.model, args, kwargs)
         layout = lowering.survey(call)[0]
-        if layout.enumeration_dim is not None or layout.subsampled:
+        if layout.enumerated or layout.subsampled or layout.params.size:
             raise ValueError(
-                "finite_population takes neither discrete latents nor subsampled plates."
+                "finite_population takes no discrete latents, subsampled plates or params."
             )
         fixed, free = self._sample_latents(call, dict(layout.latents.shapes))
 

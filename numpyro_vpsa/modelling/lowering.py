@@ -10,31 +10,38 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import KEY, vector
-from ..core.layout import Layout, Packing
+from ..core.layout import Layout, Packing, Plates
 from ..core.problem import CENTRE, SPREAD, Call, Problem
 from ..core.program import Program, stage
 from ..core.target import JACOBIAN, MEANS, POSITION, Kind, Target
-from . import trace
+from . import data, misuse, sites, trace
 from .trace import Run
+
+_PARAMS = "start", "params"
+# In unconstrained space, where this is a tenth of the distance from a bound.
+_RESOLUTION = 0.1
 
 
 def from_model(call: Call, temperature: float, strategy: Callable[..., Any] | None) -> Problem:
     """Trace a model on its arguments."""
-    leaves = jax.tree.leaves((call.args, dict(call.kwargs)))
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        raise TypeError(
-            "The model's arguments are traced, but VPSA decides from real data when to stop. "
-            "Call it outside jit and vmap; it reuses its compiled code by itself."
-        )
-    layout, start = survey(call, strategy)
-    return Problem(call, _target(_lower(call, layout), temperature, layout), start, strategy)
+
+    def lower(call: Call) -> Problem:
+        layout, start = survey(call, strategy)
+        program, params = _lower(call, layout), None
+        if layout.params.size:
+            with jax.ensure_compile_time_eval():
+                params = _initial_params(start)
+            start = stage(partial(_start, call, strategy, layout), KEY, vector(layout.params.size))
+        return Problem(call, _target(program, temperature, layout, params), start, strategy)
+
+    return data.as_given_or_as_arrays(lower, call)
 
 
 def from_potential(potential_fn: Callable[[Any], Any], example: Any, temperature: float) -> Problem:
-    """Trace a bare potential on pytrees like ``example``, which is also the start."""
+    """Trace a bare potential on pytrees like ``example``."""
     leaves, structure = jax.tree.flatten(example)
     latents = Packing(tuple((f"leaf {i}", np.shape(leaf)) for i, leaf in enumerate(leaves)))
-    layout = Layout(latents, Packing(()), (), (), (), None, ())
+    layout = Layout(latents)
 
     def terms(x: jax.Array, *_: jax.Array) -> dict[Any, Any]:
         point = latents.unpack(x)
@@ -42,26 +49,26 @@ def from_potential(potential_fn: Callable[[Any], Any], example: Any, temperature
         values = {(Kind.VALUE, name): value for name, value in point.items()}
         return {(Kind.ENERGY, "potential_fn"): energy, JACOBIAN: jnp.zeros(())} | values
 
-    problem = Problem(None, _target(_stage_terms(terms, layout), temperature, layout), None)
-    return starting_at(problem, example)
+    return Problem(None, _target(_stage_terms(terms, layout), temperature, layout), None)
 
 
-def starting_at(problem: Problem, point: Any) -> Problem:
-    """The same problem, with every particle starting at one unconstrained pytree."""
+def flattened(problem: Problem, point: Any, batch: tuple[int, ...]) -> jax.Array:
+    """Unconstrained pytrees with leading axes ``batch``, as flat positions."""
     latents = problem.target.layout.latents
     if problem.call is None:
         point = dict(zip(latents.names, jax.tree.leaves(point), strict=True))
     for name, shape in latents.shapes:
-        if name not in point or np.shape(point[name]) != shape:
+        if name not in point or jnp.shape(point[name]) != batch + shape:
             raise ValueError(f"init_params needs an unconstrained {name!r} of shape {shape}.")
-    return problem.starting_at(np.concatenate([np.ravel(point[name]) for name in latents.names]))
+    parts = [jnp.reshape(point[name], (*batch, -1)) for name in latents.names]
+    return jnp.concatenate(parts, -1, dtype=float)
 
 
 def starting_from(problem: Problem, init: Callable[[jax.Array], Any]) -> Problem:
     """The same problem, where ``init(key)`` draws a dict of constrained latents."""
     latents = problem.target.layout.latents
 
-    def start(key: jax.Array) -> dict[Any, jax.Array]:
+    def start(key: jax.Array, _: jax.Array) -> dict[Any, jax.Array]:
         values = init(key)
         if problem.call is None:
             point = dict(zip(latents.names, jax.tree.leaves(values), strict=True))
@@ -69,10 +76,25 @@ def starting_from(problem: Problem, init: Callable[[jax.Array], Any]) -> Problem
             point = trace.unconstrain(problem.call, values, dict(latents.shapes), "init")
         return {CENTRE: latents.pack(point), SPREAD: jnp.zeros(latents.size)}
 
-    return dataclasses.replace(problem, start=stage(start, KEY), strategy=init)
+    program = stage(start, KEY, vector(problem.target.layout.params.size))
+    return dataclasses.replace(problem, start=program, init=init)
 
 
-def unconstrained(problem: Problem, samples: Mapping[str, Any], source: str) -> np.ndarray:
+def continuing(problem: Problem, samples: Mapping[str, Any], params: Mapping[str, Any]) -> Problem:
+    """The same problem, on the branch of those draws and from those values of its params."""
+    layout = problem.target.layout
+    problem = dataclasses.replace(problem, branch=unconstrained(problem, samples, "start"))
+    if not layout.params.size or not set(layout.params.names) <= params.keys():
+        return problem
+    assert problem.call is not None
+    values = {name: rows[0] for name, rows in samples.items()} | dict(params)
+    shapes = dict(layout.latents.shapes + layout.params.shapes)
+    return problem.with_params(
+        layout.params.pack(trace.unconstrain(problem.call, values, shapes, "start"))
+    )
+
+
+def unconstrained(problem: Problem, samples: Mapping[str, Any], source: str) -> jax.Array:
     """Pack constrained draws into rows of positions. Any outside the support are not finite."""
     latents, call = problem.target.layout.latents, problem.call
     assert call is not None
@@ -90,54 +112,77 @@ def unconstrained(problem: Problem, samples: Mapping[str, Any], source: str) -> 
     def one(values: dict[str, jax.Array]) -> jax.Array:
         return latents.pack(trace.unconstrain(call, values, dict(latents.shapes), source))
 
-    return np.asarray(jax.jit(jax.vmap(one))(values) if values else one({}))
+    return jax.jit(jax.vmap(one))(values) if values else one({})
 
 
 def survey(call: Call, strategy: Callable[..., Any] | None = None) -> tuple[Layout, Program]:
-    """Find a model's layout, and a program from a key to the ``centre`` and ``spread`` of μ₀."""
+    """Find a model's layout, and a program from a key to μ₀ at the params' initial values."""
     layouts = []
-    if strategy is not None and not isinstance(strategy, partial):
-        strategy = strategy()
 
-    def start(key: jax.Array) -> dict[Any, jax.Array]:
-        run = trace.run_from(call, strategy, key)
-        trace.refuse_misuse(run)
-        latents = {name: site for name, site in run.sites.items() if trace.is_latent(site)}
-        centres = {name: trace.bijection(s).inv(s["value"]) for name, s in latents.items()}
-        layouts.append(_layout(run, centres))
-        spreads = {n: 0.0 if strategy else trace.prior_location(s)[1] for n, s in latents.items()}
-        return {
-            CENTRE: layouts[0].latents.pack(centres),
-            SPREAD: layouts[0].latents.pack(spreads),
-        }
+    def start(key: jax.Array, _: jax.Array) -> dict[Any, jax.Array]:
+        run = trace.run_from(call, _instance(strategy), key)
+        misuse.refuse(run)
+        params = {}
+        if call.learn_params or run.fields or run.pairs:
+            misuse.require_learnable(run)
+            params = _unconstrained(run, sites.is_param)
+        layouts.append(_layout(run, params))
+        return _location(run, layouts[0], strategy) | {_PARAMS: layouts[0].params.pack(params)}
 
-    program = stage(start, KEY)
+    program = stage(start, KEY, vector(0))
     return layouts[0], program
+
+
+def _start(call: Call, strategy: Any, layout: Layout, key: Any, params: Any) -> dict[Any, Any]:
+    run = trace.run_from(call, _instance(strategy), key, layout.params.unpack(params))
+    return _location(run, layout, strategy)
+
+
+def _instance(strategy: Any) -> Any:
+    return strategy if strategy is None or isinstance(strategy, partial) else strategy()
+
+
+def _location(run: Run, layout: Layout, strategy: Any) -> dict[Any, jax.Array]:
+    centres = _unconstrained(run, sites.is_latent)
+    spreads = {n: 0.0 if strategy else sites.prior_location(run.sites[n])[1] for n in centres}
+    return {CENTRE: layout.latents.pack(centres), SPREAD: layout.latents.pack(spreads)}
+
+
+def _unconstrained(run: Run, wanted: Callable[[sites.Site], bool]) -> dict[str, jax.Array]:
+    return {n: sites.bijection(s).inv(s["value"]) for n, s in run.sites.items() if wanted(s)}
+
+
+@jax.jit
+def _initial_params(start: Program) -> jax.Array:
+    return start([_PARAMS], jnp.zeros(2, jnp.uint32), None)[_PARAMS]
 
 
 def _lower(call: Call, layout: Layout) -> Program:
     """Trace the main program."""
 
-    def terms(
-        x: jax.Array, m: jax.Array, y: jax.Array, m_y: jax.Array, batch_key: jax.Array
-    ) -> dict[Any, Any]:
-        run_at = partial(trace.run_at, call, batch_key=batch_key)
+    def terms(x: Any, m: Any, y: Any, m_y: Any, batch_key: Any, params: Any) -> dict[Any, Any]:
+        run_at, shared = (
+            partial(trace.run_at, call, batch_key=batch_key),
+            layout.params.unpack(params),
+        )
         point, means = layout.latents.unpack(x), layout.means.unpack(m)
-        run = run_at(point, means, enumeration_dim=layout.enumeration_dim)
+        run = run_at(point | shared, means, enumeration_dim=layout.enumeration_dim)
         outputs = {JACOBIAN: trace.log_jacobian(run, point)}
         outputs |= {(Kind.VALUE, name): value for name, value in site_values(run).items()}
         for name, log_prob in run.log_probs.items():
             if name not in run.pairs:
                 outputs[Kind.ENERGY, name] = -jnp.sum(log_prob)
-            if name in run.sites and trace.is_observation(run.sites[name]):
-                outputs[Kind.LIKELIHOOD, name] = log_prob
         for name, site in run.sites.items():
-            if trace.is_observation(site):
-                outputs[Kind.OBSERVED, name] = jnp.asarray(site["value"])
-                outputs[Kind.SUPPORTED, name] = trace.in_support(site)
+            if sites.is_observation(site):
+                outputs |= _about_data(site, run.log_probs.get(name))
+            elif sites.is_param(site):
+                outputs[Kind.PARAM, name] = jnp.asarray(site["value"])
+            elif name in point and sites.is_bounded(site):
+                error = sites.bijection(site).inv(site["value"]) - point[name]
+                outputs[Kind.RESOLVED, name] = jnp.mean(jnp.abs(error) < _RESOLUTION, dtype=float)
         outputs |= {(Kind.FEATURE, name): message["value"] for name, message in run.fields.items()}
         if layout.pairs:
-            other = run_at(layout.latents.unpack(y), layout.means.unpack(m_y))
+            other = run_at(layout.latents.unpack(y) | shared, layout.means.unpack(m_y))
             for name, message in run.pairs.items():
                 value = other.pairs[name]["value"]
                 outputs[Kind.PAIR, name] = pair_energy(run, name, message["value"], value)
@@ -152,6 +197,21 @@ def _lower(call: Call, layout: Layout) -> Program:
                 "so it is unclear which particle that belongs to. Pass it inside the value."
             )
     return program
+
+
+def _about_data(site: sites.Site, log_prob: jax.Array | None) -> dict[Any, Any]:
+    name, fn, batch = site["name"], site["fn"], sites.batch_shapes(site)[1]
+    outputs = {
+        (Kind.OBSERVED, name): jnp.asarray(site["value"]),
+        (Kind.SUPPORTED, name): sites.in_support(site),
+    }
+    if log_prob is not None:
+        outputs[Kind.LIKELIHOOD, name] = (
+            log_prob if site["scale"] is None else fn.log_prob(site["value"])
+        )
+        if (present := sites.unmasked(site.get("scored", fn))[1]) is not True:
+            outputs[Kind.PRESENT, name] = jnp.broadcast_to(present, batch)
+    return outputs
 
 
 def pair_energy(run: Run, name: str, a: Any, b: Any) -> jax.Array:
@@ -170,37 +230,46 @@ def site_values(run: Run) -> dict[str, jax.Array]:
     return {
         name: jnp.asarray(site["value"])
         for name, site in run.sites.items()
-        if trace.is_latent(site) or site["type"] == "deterministic"
+        if sites.is_latent(site) or site["type"] == "deterministic"
     }
 
 
 def _stage_terms(terms: Callable[..., dict[Any, Any]], layout: Layout) -> Program:
     x, m = vector(layout.latents.size), vector(layout.means.size)
-    return stage(terms, x, m, x, m, KEY)
+    return stage(terms, x, m, x, m, KEY, vector(layout.params.size))
 
 
-def _target(program: Program, temperature: float, layout: Layout) -> Target:
-    return Target(program, program.scalars.dtype.type(temperature), layout)
+def _target(program: Program, temperature: float, layout: Layout, params: Any = None) -> Target:
+    real = program.scalars.dtype
+    return Target(
+        program, real.type(temperature), np.zeros(0, real) if params is None else params, layout
+    )
 
 
-def _layout(run: Run, point: dict[str, jax.Array]) -> Layout:
-    sites = run.sites
-    plates = {name: trace.plates_of(site) for name, site in sites.items()}
-    nesting = -min((dim for site in plates.values() for dim in site.values()), default=0)
-    dims = []
-    for name, site in sites.items():
-        if plates[name] and "value" in site and site["type"] in ("sample", "deterministic"):
-            batch = jnp.ndim(site["value"]) - (site["fn"].event_dim if "fn" in site else 0)
-            by_dim = {dim: plate for plate, dim in plates[name].items()}
-            dims.append((name, tuple(by_dim.get(dim) for dim in range(-batch, 0))))
+def _layout(run: Run, params: dict[str, jax.Array]) -> Layout:
+    def packing(values: Mapping[str, Any]) -> Packing:
+        return Packing(tuple((name, jnp.shape(value)) for name, value in values.items()))
+
+    def names(wanted: Callable[[sites.Site], Any]) -> tuple[str, ...]:
+        return tuple(name for name, site in run.sites.items() if wanted(site))
+
+    plates = (
+        Plates(
+            name,
+            tuple((frame.name, frame.dim, frame.size) for frame in site["cond_indep_stack"]),
+            site["fn"].event_dim if site["type"] == "sample" else None,
+        )
+        for name, site in run.sites.items()
+        if site["type"] in ("sample", "deterministic")
+    )
     return Layout(
-        latents=Packing(tuple((name, jnp.shape(value)) for name, value in point.items())),
-        means=Packing(tuple((name, m["value"].shape) for name, m in run.fields.items())),
+        latents=packing(_unconstrained(run, sites.is_latent)),
+        means=packing({name: message["value"] for name, message in run.fields.items()}),
+        params=packing(params),
         log_means=tuple(name for name, message in run.fields.items() if message["log"]),
         pairs=tuple(run.pairs),
-        subsampled=tuple(name for name, site in sites.items() if trace.is_subsampled(site)),
-        enumeration_dim=-nesting - 1
-        if any(map(trace.is_discrete_latent, sites.values()))
-        else None,
-        dims=tuple(dims),
+        subsampled=names(sites.is_subsampled),
+        angles=names(lambda site: site.get("infer", {}).get(sites.PERIODIC)),
+        enumerated=names(sites.is_discrete_latent),
+        plates=tuple(plates),
     )

@@ -15,7 +15,8 @@ import numpyro
 import numpyro.distributions as dist
 
 from .primitives import mean_field, pairwise_energy
-from .trace import Site, noise_key
+from .sites import Site, unmasked
+from .trace import noise_key
 
 _QUANTILES, _SIMULATIONS = 144, 2048  # in each of a particle's two sets, over all observations
 
@@ -25,7 +26,8 @@ def add_score(site: Site, learning_rate: float, bandwidth: float | None) -> None
     name, events = site["name"], tuple(range(-site["fn"].event_dim, 0))
     shape = jnp.broadcast_shapes(site["fn"].shape(), jnp.shape(site["value"]))
     batch = shape[: len(shape) - len(events)]
-    base, mask = _unwrap(site["fn"])
+    _refuse_partial_events(site["fn"])
+    base, mask = unmasked(site["fn"])
     scale = 1.0 if site["scale"] is None else site["scale"]
     weights = jnp.broadcast_to(learning_rate * scale * jnp.asarray(mask, float), batch)
     present = jnp.broadcast_to(mask, batch)
@@ -69,15 +71,11 @@ def add_score(site: Site, learning_rate: float, bandwidth: float | None) -> None
     numpyro.factor(f"{name}_score", 2 * mean_field(f"{name}_fit", jnp.sum(weights * fit)))
 
 
-def _unwrap(fn: Any) -> tuple[Any, Any]:
-    """The distribution under any plates, events and masks, and the mask over its batch."""
-    mask: Any = True
-    while isinstance(fn, dist.ExpandedDistribution | dist.Independent | dist.MaskedDistribution):
+def _refuse_partial_events(fn: Any) -> None:
+    while hasattr(fn, "base_dist"):
         if isinstance(fn, dist.Independent) and isinstance(fn.base_dist, dist.MaskedDistribution):
             raise ValueError("score='mmd' cannot mask part of an event. Use score='log'.")
-        mask = mask & jnp.asarray(fn._mask) if isinstance(fn, dist.MaskedDistribution) else mask
         fn = fn.base_dist
-    return fn, mask
 
 
 def _simulate(

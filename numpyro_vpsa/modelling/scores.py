@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from numpyro.primitives import Messenger
 
 from ..core.arguments import require_number
-from . import mmd
+from . import misuse, mmd
 from .primitives import mean_field
-from .trace import Site, is_latent, is_observation, is_predicted, plates_of
+from .sites import Site, is_latent, is_observation, is_predicted, plates_of
+from .trace import Observations, Transformed
 
 
 def predictively_oriented(
@@ -103,7 +103,7 @@ class Units:
         return shuffled
 
 
-class _Observations(Messenger):
+class _Observations(Observations):
     """Keep each observed site's distribution, and take its density out of the model."""
 
     def __enter__(self) -> "_Observations":
@@ -113,6 +113,7 @@ class _Observations(Messenger):
         return self
 
     def process_message(self, msg: Site) -> None:
+        super().process_message(msg)
         if msg["type"] in ("mean_field", "pairwise_energy"):
             raise ValueError(
                 f"predictively_oriented takes an ordinary model, "
@@ -120,16 +121,16 @@ class _Observations(Messenger):
             )
         if is_observation(msg):
             self.observed[msg["name"]] = dict(msg)
-            msg["fn"] = msg["fn"].mask(False)
+            misuse.refuse_outer_product(msg)
+            msg.update(fn=msg["fn"].mask(False), scored=msg["fn"])
         elif is_latent(msg):
             self.latents[msg["name"]] = dict(msg)
 
 
 @dataclass(frozen=True)
-class PredictiveModel:
+class PredictiveModel(Transformed):
     """What ``predictively_oriented`` returns: a model built on the mean-field primitives."""
 
-    model: Callable[..., Any]
     score: str
     learning_rate: float
     bandwidth: float | None

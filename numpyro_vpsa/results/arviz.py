@@ -1,13 +1,21 @@
 """The ArviZ adapter, for its 0.x and 1.x lines."""
 
+from collections.abc import Collection, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
-from ..core.arguments import key_words
+from ..core.arguments import Purpose, generator, key_words
+from ..core.arrays import Arrays
+from ..core.layout import Plates
+from ..core.target import Kind
 from . import predict
 from .record import Record
+
+_SAMPLE_DIMS = ["chain", "draw"]
+_ABOUT_DATA = ("observed_data", "log_likelihood", "posterior_predictive")
+_FIXED = ("observed_data", "constant_data")  # groups without the sample dimensions
 
 
 def convert(
@@ -15,9 +23,10 @@ def convert(
     coords: dict[str, Any] | None,
     dims: dict[str, list[str]] | None,
     log_likelihood: bool,
+    posterior_predictive: bool,
 ) -> Any:
     """Gather a fit's groups, and build the container."""
-    problem, statistics = fit.problem, fit.statistics
+    problem, statistics, layout = fit.problem, fit.statistics, fit.problem.target.layout
     groups = {"posterior": fit.samples}
     if "diverging" in statistics:
         groups["sample_stats"] = {
@@ -27,43 +36,125 @@ def convert(
         }
     value, error = fit.pooled_free_energy()
     if known := not np.isnan(value):
-        by_draw = np.broadcast_to(fit.free_energies[:, None], fit.positions.shape[:2])
+        by_draw = np.broadcast_to(fit.free_energy[:, None], fit.positions.shape[:2])
         groups["sample_stats"]["free_energy"] = by_draw
-    if not problem.target.layout.subsampled and (observed := problem.observed()):
+    observed = {} if layout.subsampled else problem.observed()
+    if observed:
         groups["observed_data"] = observed
     if log_likelihood:
         groups["log_likelihood"] = predict.pointwise_log_likelihood(fit)
+    if posterior_predictive:
+        rng = generator(key_words(fit.rng_key), Purpose.PREDICTIONS)
+        groups["posterior_predictive"] = predict.replicated_data(fit, rng)
+    if params := fit.shared_values():
+        errors = {f"{name}_standard_error": v for name, v in fit.shared_errors().items()}
+        groups["constant_data"] = params | errors
     attrs = {
         "inference_library": "numpyro_vpsa",
         "inference_library_version": version("numpyro_vpsa"),
-        "model_kind": "interacting" if problem.target.layout.interacting else "ordinary",
+        "model_kind": "interacting" if layout.interacting else "ordinary",
         "rng_key": key_words(fit.rng_key).tolist(),
         "failure": fit.failure or "",
     }
     if known:
         attrs |= {"free_energy": value, "free_energy_error": error}
         attrs |= {"log_evidence": -value} if fit.has_evidence else {}
-    return build(groups, problem.target.layout.dims, attrs | fit.settings, coords, dims)
+    present = problem.constants(Kind.PRESENT, fit.paths[0].field) if observed else {}
+    return build(groups, layout.plates, attrs | fit.settings, coords, dims, present)
 
 
 def build(
-    groups: dict[str, dict[str, np.ndarray]],
-    plates: tuple[tuple[str, tuple[str | None, ...]], ...],
+    groups: Mapping[str, Arrays],
+    plates: Sequence[Plates],
     attrs: dict[str, Any],
     coords: dict[str, Any] | None = None,
     dims: dict[str, list[str]] | None = None,
+    present: Arrays | None = None,
 ) -> Any:
-    """Build a container from arrays shaped ``(chains, draws, ...)``."""
-    import arviz  # slow to import, and only needed here
+    """Build a container from arrays shaped ``(chains, draws, ...)``.
 
-    names = {
-        site: [axis or f"{site}_dim_{i}" for i, axis in enumerate(axes)] for site, axes in plates
+    ``present`` says, for a masked site, which entries of its batch to keep.
+    """
+    import arviz  # slow to import, and only needed here
+    import xarray
+
+    sites, coords, dims = {site.site: site for site in plates}, coords or {}, dims or {}
+    frames = {name for site in plates for name, _, _ in site.frames}
+    axis_names = _legal(frames, _SAMPLE_DIMS)
+    taken = {*_SAMPLE_DIMS, *axis_names.values(), *(n for names in dims.values() for n in names)}
+    names = _legal({name for group in groups.values() for name in group}, taken)
+    labels = {axis_names.get(name, name): values for name, values in coords.items()}
+
+    def variable(group: str, name: str, values: np.ndarray) -> Any:
+        leading = [] if group in _FIXED else _SAMPLE_DIMS
+        site = sites.get(name) if group != "sample_stats" else None
+        if site and group == "log_likelihood":
+            site = site._replace(event_dim=0)
+        kept = (present or {}).get(name) if group in _ABOUT_DATA else None
+        if masked := site is not None and kept is not None and not kept.all():
+            events = values.shape[values.ndim - (site.event_dim or 0) :]
+            values = np.broadcast_to(values, (*values.shape[: len(leading)], *kept.shape, *events))
+        shape = values.shape[len(leading) :]
+        plated = [axis_names.get(axis) for axis in _plate_axes(site, shape)]
+        given = [*dims.get(name, ())][: len(shape)]
+        axes = given + [a or f"{names[name]}_dim_{i}" for i, a in enumerate(plated)][len(given) :]
+        axes = [*leading, *axes]
+        ticks = {a: labels.get(a, np.arange(n)) for a, n in zip(axes, values.shape, strict=True)}
+        array = xarray.DataArray(values, ticks, axes)
+        if not masked:
+            return array
+        return _without_masked(
+            array, axes[len(leading) :][: kept.ndim], kept, f"{names[name]}_kept"
+        )
+
+    datasets = {
+        group: xarray.Dataset(
+            {names[name]: variable(group, name, np.asarray(v)) for name, v in arrays.items()},
+            attrs=attrs if group == "posterior" else {},
+        )
+        for group, arrays in groups.items()
     }
-    options = {"coords": coords, "dims": names | (dims or {})}
-    if arviz.__version__.startswith("0."):
-        data = arviz.from_dict(**groups, **options)
-    else:
-        data = arviz.from_dict(groups, **options)
+    old = arviz.__version__.startswith("0.")
+    data = arviz.InferenceData(**datasets) if old else xarray.DataTree.from_dict(datasets)
     data.attrs.update(attrs)
-    data["posterior"].attrs.update(attrs)
     return data
+
+
+def _legal(names: Collection[str], taken: Collection[str]) -> dict[str, str]:
+    """Distinct names without a slash, which xarray reads as a path. Legal ones stay as they are."""
+    legal = {name: name for name in names if "/" not in name and name not in taken}
+    for name in sorted(set(names) - legal.keys()):
+        new = name.replace("/", ".")
+        while new in taken or new in legal.values():
+            new += "_"
+        legal[name] = new
+    return legal
+
+
+def _plate_axes(site: Plates | None, shape: tuple[int, ...]) -> list[str]:
+    """The plate of each axis, or "" where it has none or where that is unclear.
+
+    A deterministic site's event has whatever rank puts its plates on axes of their own sizes.
+    """
+    if site is None:
+        return [""] * len(shape)
+    namings = []
+    for rank in range(len(shape) + 1) if site.event_dim is None else [site.event_dim]:
+        places = {len(shape) - rank + dim: (name, size) for name, dim, size in site.frames}
+        naming = [
+            places[i][0] if places.get(i, ("", -1))[1] == n else "" for i, n in enumerate(shape)
+        ]
+        namings.append(naming)
+    most = max(sum(map(bool, naming)) for naming in namings)
+    best = [naming for naming in namings if sum(map(bool, naming)) == most]
+    return best[0] if len(best) == 1 else [""] * len(shape)
+
+
+def _without_masked(array: Any, axes: list[str], kept: np.ndarray, name: str) -> Any:
+    """With one dimension for the kept entries, labelled as they were or by their flat index."""
+    import xarray
+
+    indices = np.nonzero(kept)
+    ticks = array[axes[0]].values[indices[0]] if len(axes) == 1 else np.flatnonzero(kept)
+    picks = {axis: xarray.Variable(name, index) for axis, index in zip(axes, indices, strict=True)}
+    return array.drop_vars(axes).isel(picks).assign_coords({name: ticks})

@@ -7,12 +7,14 @@ import numpy as np
 
 from ..core import parallel
 from ..core.arguments import Purpose, generator
-from ..core.arrays import Arrays
+from ..core.arrays import Arrays, stack
 from ..core.errors import ConvergenceError
 from ..core.problem import Problem
 from ..core.progress import Monitor
 from ..core.solution import Cause, Finding, Path, Replayed
 from ..core.target import Kind
+from ..solvers import checks
+from ..solvers.langevin import wall
 from .messages import explain
 
 _SEGMENT_BYTES = 2**25  # of one task's draws, which bounds the memory beyond the result
@@ -50,9 +52,10 @@ def resample(problem: Problem, paths: list[Path], words: np.ndarray, total: int)
         chain, offset, count = segments[number]
         rng = generator(words, Purpose.REPLAYS, chain, offset)
         draws = draw(problem, paths[chain], rng, count, monitor)
-        if failure := spoilt([draws]):
-            raise ConvergenceError(failure)
-        return problem.samples(draws.positions, paths[chain].field)
+        samples, _, failure = examined(problem, [paths[chain]], [draws])
+        if failure and failure.cause is not Cause.SATURATED:  # that is for the whole fit to judge
+            raise ConvergenceError(str(explain(failure)))
+        return {name: rows[0] for name, rows in samples.items()}
 
     with Monitor() as monitor:
         for (chain, offset, count), values in zip(
@@ -64,7 +67,32 @@ def resample(problem: Problem, paths: list[Path], words: np.ndarray, total: int)
     return samples
 
 
-def spoilt(draws: Sequence[Replayed]) -> str | None:
-    """A last guard, for the rare draw that goes where no virtual particle went."""
-    finite = all(np.isfinite(chain.positions).all() for chain in draws)
-    return None if finite else explain(Finding(Cause.OVERFLOW))
+def examined(
+    problem: Problem, paths: Sequence[Path], drawn: Sequence[Replayed]
+) -> tuple[Arrays, Arrays, Finding | None]:
+    """The constrained draws and their statistics by chain, and what a last look at them finds.
+
+    A rare draw goes where no virtual particle went.
+    """
+    target, adjusted = problem.target, "accept_prob" in drawn[0].statistics
+    outputs = [(Kind.VALUE, name) for name in problem.sample_sites]
+    outputs += target.outputs(Kind.RESOLVED) + (() if adjusted else target.outputs(Kind.ENERGY))
+    pairs = zip(drawn, paths, strict=True)
+    values = [problem.evaluate(outputs, chain.positions, path.field) for chain, path in pairs]
+
+    def of(kind: Kind) -> Arrays:
+        own = [output for output in outputs if output[0] == kind]
+        rows = (
+            values[0][o][None] if len(values) == 1 else np.stack([v[o] for v in values])
+            for o in own
+        )
+        return dict(zip((name for _, name in own), rows, strict=True))
+
+    statistics, failure = stack([chain.statistics for chain in drawn]), None
+    for name, resolved in of(Kind.RESOLVED).items():
+        if adjusted and (share := 1 - float(resolved.mean())) > checks.SATURATED:
+            failure = Finding(Cause.SATURATED, share, checks.SATURATED, name)
+    failure = wall(of(Kind.ENERGY)) or failure
+    if not all(np.isfinite(chain.positions).all() for chain in drawn):
+        failure = Finding(Cause.OVERFLOW)
+    return of(Kind.VALUE), statistics, failure

@@ -1,10 +1,12 @@
 """The result of a run."""
 
 import dataclasses
+import functools
+import io
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -19,11 +21,43 @@ from ..core.arguments import (
 )
 from ..core.arrays import Arrays, stack
 from ..core.problem import Call
-from ..modelling import lowering
+from ..core.target import Kind
+from ..modelling import lowering, trace
 from . import arviz, draws, plots, predict, storage, summary
 from .record import Record
 
 _PHASE_DRAWS = 4096  # of a fit's own phase, which is enough to start from it
+
+P, T = ParamSpec("P"), TypeVar("T")
+Method = Callable[Concatenate["Fit", P], T]
+
+
+def _as_fitted(method: Method[P, T]) -> Method[P, T]:
+    """Compute in the fit's own precision, whatever JAX's is now."""
+
+    @functools.wraps(method)
+    def wrapped(fit: "Fit", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.enable_x64(fit.problem.target.dtype == np.float64), jax.core.eval_context():
+            return method(fit, *args, **kwargs)
+
+    return wrapped
+
+
+def _on_device(method: Method[P, Any]) -> Method[P, Any]:
+    """Likewise, and return JAX arrays."""
+    return functools.wraps(method)(
+        lambda *args, **kwargs: _put(_as_fitted(method)(*args, **kwargs))
+    )
+
+
+def _put(arrays: Any) -> Any:
+    """An array that JAX's present precision would round stays in NumPy."""
+
+    def put(array: Any) -> Any:
+        whole = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        return jax.device_put(array, may_alias=True) if whole else array
+
+    return jax.tree.map(put, arrays)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -34,11 +68,13 @@ class Phase:
         free_energy: Its value there.
         mean_fields: As ``Fit.mean_fields``, without the axis of chains.
         samples: A thousand or more draws of each latent, to tell phases apart by.
+        params: As ``Fit.params``.
     """
 
     free_energy: float
     mean_fields: dict[str, jax.Array]
     samples: dict[str, jax.Array]
+    params: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Phase(free energy {self.free_energy:.6g})"
@@ -63,17 +99,22 @@ class Fit(Record):
         return self.problem.target.layout.interacting
 
     @property
+    @_on_device
     def mean_fields(self) -> dict[str, jax.Array]:
         """Each ``mean_field`` site, and sites that depend on those alone, with a row per chain."""
-        return jax.device_put(stack([self.problem.mean_fields(path.field) for path in self.paths]))
+        return stack([self.problem.mean_fields(path.field) for path in self.paths])
 
     @property
-    def free_energy(self) -> np.ndarray:
-        """``F(μ) + τ ∫ μ log μ``, with the densities as the model writes them, by chain.
+    @_on_device
+    def params(self) -> dict[str, jax.Array]:
+        """The shared values: each ``numpyro.param`` that was learnt, on its own scale."""
+        return self.shared_values()
 
-        It is NaN for ``Langevin`` and ``Stein``, and for a chain that did not converge.
-        """
-        return self.free_energies
+    @property
+    @_on_device
+    def standard_errors(self) -> dict[str, jax.Array]:
+        """The sampling errors of ``params``, from the curvature of the profiled free energy."""
+        return self.shared_errors()
 
     @property
     def log_evidence(self) -> np.ndarray:
@@ -90,22 +131,30 @@ class Fit(Record):
 
         The draws are from the first. With ``start``, only that branch is followed.
         """
-        problem, names = self.problem, self.problem.target.layout.latents.names
-        means = {name: rows.mean(0) for name, rows in self.mean_fields.items()}
-        stride = -(-self.positions[..., 0].size // _PHASE_DRAWS)
-        own = {name: _grouped(self.samples[name], False, 0)[::stride] for name in names}
-        phases: list[tuple[Any, ...]] = [(self.free_energy.mean(), means, own)]
-        for value, field, points in self.others:
-            samples = problem.samples(points, field)
-            phases.append((value, problem.mean_fields(field), {n: samples[n] for n in names}))
-        return [Phase(float(value), *jax.device_put(arrays)) for value, *arrays in phases]
+        return [Phase(float(value), *_put(arrays)) for value, *arrays in self._minima()]
 
+    @_as_fitted
+    def _minima(self) -> list[tuple[Any, ...]]:
+        problem, names = self.problem, self.problem.target.layout.latents.names
+        means = {name: np.mean(np.asarray(rows), 0) for name, rows in self.mean_fields.items()}
+        stride = -(-self.positions[..., 0].size // _PHASE_DRAWS)
+        own = {name: grouped(self.samples[name], False, 0)[::stride] for name in names}
+        phases: list[tuple[Any, ...]] = [
+            (self.free_energy.mean(), means, own, self.shared_values())
+        ]
+        for value, field, points in self.others:
+            samples = problem.values(Kind.VALUE, points, field, tuple(names))
+            phases.append(
+                (value, problem.mean_fields(field), samples, problem.params_at(field.params))
+            )
+        return phases
+
+    @_on_device
     def get_samples(self, group_by_chain: bool = False) -> dict[str, jax.Array]:
         """Constrained latent and deterministic sites, shaped as ``MCMC`` shapes them."""
-        return jax.device_put(
-            {name: _grouped(v, group_by_chain, 0) for name, v in self.samples.items()}
-        )
+        return {name: grouped(v, group_by_chain, 0) for name, v in self.samples.items()}
 
+    @_on_device
     def get_snapshots(self, group_by_chain: bool = False) -> dict[str, jax.Array]:
         """The latents at the dynamics' ``save_at`` times, which make the leading axis."""
         if "snapshots" not in self.statistics:
@@ -123,9 +172,7 @@ class Fit(Record):
             for rows, path in zip(self.statistics["snapshots"], self.paths, strict=True)
         ]
         values = stack(chains)
-        return jax.device_put(
-            {n: _grouped(values[n].swapaxes(0, 1), group_by_chain, 1) for n in names}
-        )
+        return {n: grouped(values[n].swapaxes(0, 1), group_by_chain, 1) for n in names}
 
     def summary(self, prob: float = 0.9, exclude_deterministic: bool = False) -> dict[str, Arrays]:
         """NumPyro's summary of each site, plus ``mcse``: the mean's error, paths included."""
@@ -135,6 +182,7 @@ class Fit(Record):
         }
         return summary.summarise(samples, self.checks, prob)
 
+    @_as_fitted
     def print_summary(self, prob: float = 0.9, exclude_deterministic: bool = True) -> None:
         """Print the summary and the checks."""
         print(f"{self!r}\n\n{summary.format_summary(self.summary(prob, exclude_deterministic))}\n")
@@ -144,12 +192,14 @@ class Fit(Record):
         """Plot each chain's tempering path and checks. Returns the Matplotlib figure."""
         return plots.diagnostics(self)
 
+    @_as_fitted
     def to_arviz(
         self,
         *,
         coords: dict[str, Any] | None = None,
         dims: dict[str, list[str]] | None = None,
         log_likelihood: bool = False,
+        posterior_predictive: bool = False,
     ) -> Any:
         """Convert to the installed ArviZ's container. Plates name the dimensions.
 
@@ -157,9 +207,12 @@ class Fit(Record):
             coords: Labels for each dimension.
             dims: Dimension names for each site, in place of its plates.
             log_likelihood: Whether to add the pointwise log likelihood, which ``az.loo`` needs.
+            posterior_predictive: Whether to add a new draw of the data for each draw, which
+                ArviZ's predictive plots need.
         """
-        return arviz.convert(self, coords, dims, log_likelihood)
+        return arviz.convert(self, coords, dims, log_likelihood, posterior_predictive)
 
+    @_on_device
     def sample(self, rng_key: jax.Array, num_samples: int) -> dict[str, jax.Array]:
         """Replay that many new draws in all from the stored paths, chain after chain.
 
@@ -168,10 +221,9 @@ class Fit(Record):
         """
         words, total = key_words(require_key(rng_key)), require_count("num_samples", num_samples)
         require_memory(f"num_samples={total:,} draws", total * self.problem.bytes_per_draw)
-        return jax.device_put(
-            draws.resample(self.problem, self.paths, words, total), may_alias=True
-        )
+        return draws.resample(self.problem, self.paths, words, total)
 
+    @_on_device
     def predict(self, rng_key: jax.Array, *args: Any, **kwargs: Any) -> dict[str, jax.Array]:
         """Run the model at new arguments once per draw, as ``Predictive`` does.
 
@@ -179,12 +231,14 @@ class Fit(Record):
         new arguments over each chain's population, and returned too.
         """
         rng = generator(key_words(require_key(rng_key)), Purpose.PREDICTIONS)
-        return jax.device_put(predict.predict(self, rng, args, kwargs))
+        return predict.predict(self, rng, args, kwargs)
 
+    @_on_device
     def log_predictive_density(self, *args: Any, **kwargs: Any) -> dict[str, jax.Array]:
         """``log E p(yᵢ | x)`` for each held-out observation, by observed site."""
-        return jax.device_put(predict.log_predictive_density(self, args, kwargs))
+        return predict.log_predictive_density(self, args, kwargs)
 
+    @_as_fitted
     def unit_posteriors(self, prob: float = 0.9) -> dict[str, Arrays]:
         """Each unit's own posterior, ``p(θ | yᵢ) ∝ p(yᵢ | θ) Q(θ)``, under the log score.
 
@@ -193,13 +247,27 @@ class Fit(Record):
         """
         return predict.unit_posteriors(self, prob)
 
+    @_as_fitted
     def starting_from(self, init: Callable[[jax.Array], dict[str, Any]]) -> "Fit":
         """This fit with the ``init`` function of its dynamics, which a file does not hold."""
         return dataclasses.replace(self, problem=lowering.starting_from(self.problem, init))
 
+    @_as_fitted
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the draws and the paths to one ``.npz`` file, atomically."""
         storage.write(self, path)
+
+    @_as_fitted
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Traced code does not pickle. So a fit travels as its file does, with its model."""
+        problem = self.problem
+        storage.dump(self, file := io.BytesIO())
+        return _restored, (
+            file.getvalue(),
+            problem.call,
+            problem.init or problem.strategy,
+            bool(problem.init),
+        )
 
     def __repr__(self) -> str:
         chains, count = self.positions.shape[:2]
@@ -222,10 +290,18 @@ def load(
         ValueError: If the file is damaged or newer than this release, or if the model or
             its data differ from those that were saved.
     """
-    return Fit(**storage.read(path, Call(model, args, kwargs)))
+    with open(path, "rb") as file:
+        return Fit(**storage.read(file, str(path), trace.capture(model, args, kwargs)))
 
 
-def _grouped(values: np.ndarray, by_chain: bool, axis: int) -> np.ndarray:
+def _restored(content: bytes, call: Call, strategy: Any, is_init: bool) -> Fit:
+    fit = Fit(
+        **storage.read(io.BytesIO(content), "The pickled fit", call, None if is_init else strategy)
+    )
+    return fit.starting_from(strategy) if is_init else fit
+
+
+def grouped(values: Any, by_chain: bool, axis: int) -> Any:
     """Merge the chain axis with the draw axis after it, unless asked to keep it."""
     shape = values.shape
     return (

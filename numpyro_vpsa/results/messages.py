@@ -78,6 +78,16 @@ _MESSAGES = {
         "The field is too rough to represent (error {value:.2g} in log density). Widen or weaken "
         "the interaction, or ask for fewer draws per chain."
     ),
+    Cause.ROUNDING: (
+        "The log density has rounding noise of {value:.2g}, where {limit:.2g} is allowed, as with "
+        "very large counts in float32. Call numpyro.enable_x64(). If the model calls a numerical "
+        "solver, tighten its tolerance."
+    ),
+    Cause.SATURATED: (
+        "{value:.1%} of the draws of {where} are nearer to a bound of its support than floating "
+        "point can resolve, so their law there is wrong. Call numpyro.enable_x64(), or write the "
+        "model on a log or logit scale."
+    ),
     Cause.SIMULATION: (
         "The simulated score leaves an error of {value:.2g} sd in each chain, where {limit:.2g} "
         "is allowed. Use score='log', or Langevin, which simulates afresh at every step."
@@ -96,6 +106,15 @@ _MESSAGES = {
         "The field is at a saddle of the free energy (curvature {value:.2g}), as near a phase "
         "transition. Change the temperature a little."
     ),
+    Cause.WALL: (
+        "Particles went where {where} has zero density or none. Langevin and Stein follow "
+        "gradients, and cannot feel such a wall. Give the latent a constrained support, or use "
+        "the default dynamics."
+    ),
+    Cause.WRONG_LAW: (
+        "The Stein flow has not reached the target in {where}: it is off by {value:.2g} sd, where "
+        "{limit:.2g} is allowed. Raise num_steps or num_witnesses, or use the default dynamics."
+    ),
     Cause.FLAT: (
         "The free energy is flat in {value:.0f} direction(s), as under a continuous symmetry. "
         "One of the equal minima was chosen."
@@ -107,6 +126,7 @@ _MESSAGES = {
         "{limit:.2g}. Use the mcse of fit.summary(), which includes it."
     ),
 }
+_UNSETTLED = (Cause.DIVERGENCE, Cause.DRIFT, Cause.MEMORY)
 _BUDGET = " The budget was spent, so more may help: raise Adaptive(max_steps={budget})."
 
 
@@ -124,10 +144,11 @@ def report(chain: Chain) -> Report:
     return replace(chain.report, failure=explain(chain.failure), remark=explain(chain.remark))
 
 
-def verdict(solution: Solution) -> str | None:
-    """Why the chains cannot be trusted, if they cannot."""
+def verdict(solution: Solution, flaw: Finding | None = None) -> str | None:
+    """Why the chains, or else their draws with that ``flaw``, cannot be trusted."""
     failures = [chain.failure for chain in solution.chains if chain.failure]
-    if not failures:
-        return explain(solution.failure)
+    # A bound that rounding blurs upsets the other checks too.
+    if not failures or (flaw and flaw.cause is Cause.SATURATED and failures[0].cause in _UNSETTLED):
+        return explain(flaw if flaw and flaw.cause is Cause.SATURATED else solution.failure or flaw)
     count = f"{len(failures)} of {len(solution.chains)} chains did not converge."
     return f"{count} {explain(failures[0])}"

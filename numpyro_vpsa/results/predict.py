@@ -1,5 +1,8 @@
 """Run a fitted model at new arguments."""
 
+import dataclasses
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,119 +11,163 @@ from scipy.special import logsumexp, softmax
 
 from ..core import replay
 from ..core.arguments import require_memory
-from ..core.arrays import KEY, Arrays, vector
+from ..core.arrays import KEY, Arrays, stack, vector
 from ..core.empirical import features_in_blocks
 from ..core.field import Field
 from ..core.layout import Packing
-from ..core.problem import Call
+from ..core.problem import Call, require_sound_data
 from ..core.program import Program, jit_quickly, stage
 from ..core.target import Kind
-from ..modelling import trace
+from ..modelling import data, misuse, sites, trace
 from ..modelling.scores import PredictiveModel, Units
 from .record import Record
 from .summary import require_probability
 
 _FEATURES = Kind.FEATURE, ""  # all of them, packed
+_NO_STREAM = np.zeros(2, np.uint32)
 _CALIBRATED_MEANS, _PARTICLES_EACH = 128, 16  # more means than these would fit noise
 _CALIBRATION_CUT = 1e-4  # of the largest variance among them, likewise
 _UNITS_AT_ONCE = 1024  # which bounds the memory of their weights
 
 
 class _Forward:
-    """The model at new arguments, with the fitted latents given and other sites drawn."""
+    """The model at new arguments, with the fitted latents and params given and other sites drawn.
+
+    With ``scoring`` nothing may be left to draw, and with ``redraw`` the data are drawn too.
+    """
 
     def __init__(
-        self, fit: Record, args: tuple[Any, ...], kwargs: dict[str, Any], scoring: bool = False
+        self,
+        fit: Record,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        scoring: bool = False,
+        redraw: bool = False,
     ) -> None:
         assert fit.problem.call is not None
-        self.fit, fitted = fit, fit.problem.call.model
-        self.transform = fitted if isinstance(fitted, PredictiveModel) else None
-        call = Call(self.transform.model if self.transform else fitted, args, kwargs)
-        latents = fit.problem.target.layout.latents
+        self.fit, self.scoring, self.redraw = fit, scoring, redraw
+        call = trace.capture(
+            fit.problem.call.model, args, kwargs, periodic=fit.problem.call.periodic
+        )
+        self.transform = call.model if isinstance(call.model, PredictiveModel) else None
+        if self.transform:
+            call = dataclasses.replace(call, model=self.transform.model)
+        self.program = data.as_given_or_as_arrays(self._staged, call)
+        require_sound_data(self.program, call)
 
-        def discover(x: jax.Array, key: jax.Array) -> None:
-            run = trace.run_forward(call, latents.unpack(x), {}, key)
+    def _staged(self, call: Call) -> Program:
+        problem, layout = self.fit.problem, self.fit.problem.target.layout
+        latents, params = layout.latents, layout.params
+        names = [name for _, name in problem.target.outputs(Kind.PARAM) if name not in params.names]
+        run_forward = partial(
+            trace.run_forward,
+            call,
+            constrained=problem.constants(Kind.PARAM, self.fit.paths[0].field, tuple(names)),
+            free={*latents.names, *layout.enumerated},
+            redraw=self.redraw,
+        )
+
+        def discover(x: jax.Array, key: jax.Array, shared: jax.Array) -> None:
+            run = run_forward(latents.unpack(x) | params.unpack(shared), {}, key)
             self.means = Packing(tuple((name, m["value"].shape) for name, m in run.fields.items()))
             self.is_log = self.means.flags(tuple(n for n, m in run.fields.items() if m["log"]))
             self.units = Units.of(
                 run.sites, latents.names, self.transform.unit if self.transform else None
             )
-            trace.require_same_latents(run, dict(latents.shapes))
+            misuse.require_same_latents(run, dict(latents.shapes))
             for name, site in run.sites.items():
-                if scoring and trace.is_latent(site) and name not in latents.names:
+                if self.scoring and sites.is_latent(site) and name not in latents.names:
                     raise ValueError(
                         f"Site {name!r} has no data to score. Pass the held-out observations."
                     )
+                if sites.is_observation(site):
+                    misuse.refuse_outer_product(site)
 
-        def outputs(x: jax.Array, m: jax.Array, key: jax.Array) -> dict[Any, Any]:
-            run = trace.run_forward(call, latents.unpack(x), self.means.unpack(m), key)
+        def outputs(x: Any, m: Any, key: Any, shared: Any) -> dict[Any, Any]:
+            run = run_forward(latents.unpack(x) | params.unpack(shared), self.means.unpack(m), key)
             results = {_FEATURES: self.means.pack({n: m["value"] for n, m in run.fields.items()})}
             scores = {
                 n: s["fn"].log_prob(s["value"])
                 for n, s in run.sites.items()
-                if trace.is_observation(s)
+                if sites.is_observation(s)
             }
             results |= {
                 (Kind.LIKELIHOOD, name): v for name, v in self.units.combine(scores).items()
             }
             for name, site in run.sites.items():
-                if name not in latents.names and trace.is_predicted(site):
+                if name not in latents.names and sites.is_predicted(site):
                     results[Kind.VALUE, name] = jax.numpy.asarray(site["value"])
             return results
 
-        jax.eval_shape(discover, vector(latents.size), KEY)
-        self.program = stage(outputs, vector(latents.size), vector(self.means.size), KEY)
+        x, shared = vector(latents.size), vector(params.size)
+        jax.eval_shape(discover, x, KEY, shared)
+        return stage(outputs, x, vector(self.means.size), KEY, shared)
 
-    def blocks(self, kind: Kind, x: np.ndarray, means: np.ndarray, stream: np.ndarray) -> Any:
+    def blocks(
+        self, kind: Kind, x: np.ndarray, field: Field, stream: np.ndarray = _NO_STREAM
+    ) -> Iterator[Arrays]:
         """Yield the outputs of a kind for blocks of positions."""
         names = self.program.outputs(kind)
         block = replay.block_size(self.program.width(names, 0))
         rows = (x, np.arange(len(x), dtype=np.uint32))
         for results in replay.in_blocks(
-            lambda r: _run(self.program, *r, means, stream, names), rows, block
+            lambda r: _run(self.program, *r, field.mean, field.params, stream, names), rows, block
         ):
             yield {name: value for (_, name), value in results.items()}
 
-    def chains(self) -> Any:
-        """Yield each chain's draws and its means at the new arguments."""
+    def chains(self) -> Iterator[tuple[np.ndarray, Field]]:
+        """Yield each chain's draws, and its field with the means at the new arguments."""
         for positions, path in zip(self.fit.positions, self.fit.paths, strict=True):
-            means = np.zeros(self.means.size, positions.dtype)
+            field = path.field._replace(mean=np.zeros(self.means.size, positions.dtype))
             if self.means.size:
                 population, weights = path.population()
                 weights = _calibrated(self.fit, population, weights / len(weights), path.field)
                 for _ in range(self.fit.problem.target.nesting):
-                    means = self._average(population, weights, means)
-            yield positions, means
+                    field = field._replace(mean=self._average(population, weights, field))
+            yield positions, field
 
-    def _average(
-        self, population: np.ndarray, weights: np.ndarray, means: np.ndarray
-    ) -> np.ndarray:
+    def _average(self, population: np.ndarray, weights: np.ndarray, field: Field) -> np.ndarray:
         linear, logs, start = 0.0, -np.inf, 0
-        for block in self.blocks(Kind.FEATURE, population, means, np.zeros(2, np.uint32)):
+        for block in self.blocks(Kind.FEATURE, population, field):
             features = block[""]
             shares = weights[start : start + len(features)]
             linear += shares @ np.where(self.is_log, 0, features)
             if self.is_log.any():
                 logs = np.logaddexp(logs, logsumexp(features, 0, np.maximum(shares, 0)[:, None]))
             start += len(features)
-        return np.where(self.is_log, logs, linear).astype(means.dtype)
+        return np.where(self.is_log, logs, linear).astype(field.mean.dtype)
 
 
 def predict(
-    fit: Record, rng: np.random.Generator, args: tuple[Any, ...], kwargs: dict[str, Any]
+    fit: Record,
+    rng: np.random.Generator,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    redraw: bool = False,
 ) -> Arrays:
     """One forward run per draw."""
-    forward, chains = _Forward(fit, args, kwargs), []
+    forward, chains = _Forward(fit, args, kwargs, redraw=redraw), []
     count = fit.positions.shape[0] * fit.positions.shape[1]
     size = forward.program.size(forward.program.outputs(Kind.VALUE)) + 4 * forward.means.size
     require_memory(f"Predictions for {count:,} draws", 2 * count * size)
-    for positions, means in forward.chains():
-        sites = replay.join(forward.blocks(Kind.VALUE, positions, means, replay.new_stream(rng)))
+    for positions, field in forward.chains():
+        drawn = replay.join(forward.blocks(Kind.VALUE, positions, field, replay.new_stream(rng)))
         if forward.transform:
-            sites = forward.units.shuffle(sites, rng)
-        repeated = np.broadcast_to(means, (len(positions), means.size))
-        chains.append(sites | forward.means.unpack(repeated))
+            drawn = forward.units.shuffle(drawn, rng)
+        repeated = np.broadcast_to(field.mean, (len(positions), field.mean.size))
+        chains.append(drawn | forward.means.unpack(repeated))
     return replay.join(chains)
+
+
+def replicated_data(fit: Record, rng: np.random.Generator) -> Arrays:
+    """A new draw of the fitted data for each draw, shaped ``(chains, draws, ...)``."""
+    call, observed = (
+        fit.problem.call,
+        [name for _, name in fit.problem.target.outputs(Kind.OBSERVED)],
+    )
+    assert call is not None
+    drawn = predict(fit, rng, call.args, call.kwargs, redraw=True)
+    return {n: drawn[n].reshape(*fit.positions.shape[:2], *drawn[n].shape[1:]) for n in observed}
 
 
 def log_predictive_density(fit: Record, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arrays:
@@ -130,9 +177,9 @@ def log_predictive_density(fit: Record, args: tuple[Any, ...], kwargs: dict[str,
     totals: Arrays = {}
     if not forward.program.outputs(Kind.LIKELIHOOD):
         raise ValueError("The model observes nothing at these arguments. Pass the held-out data.")
-    for positions, means in forward.chains():
+    for positions, field in forward.chains():
         count += len(positions)
-        for block in forward.blocks(Kind.LIKELIHOOD, positions, means, np.zeros(2, np.uint32)):
+        for block in forward.blocks(Kind.LIKELIHOOD, positions, field):
             totals = {
                 n: np.logaddexp(totals.get(n, -np.inf), logsumexp(v, 0)) for n, v in block.items()
             }
@@ -156,10 +203,8 @@ def pointwise_log_likelihood(fit: Record) -> Arrays:
     size = problem.target.program.size(problem.target.program.outputs(Kind.LIKELIHOOD))
     shape = fit.positions.shape[:2]
     require_memory("The pointwise log likelihood", shape[0] * shape[1] * size)
-    values = problem.values(
-        Kind.LIKELIHOOD, fit.positions.reshape(-1, fit.positions.shape[2]), fit.paths[0].field
-    )
-    return {name: rows.reshape(*shape, *rows.shape[1:]) for name, rows in values.items()}
+    chains = zip(fit.positions, fit.paths, strict=True)
+    return stack([problem.values(Kind.LIKELIHOOD, x, path.field) for x, path in chains])
 
 
 def unit_posteriors(fit: Record, prob: float) -> dict[str, Arrays]:
@@ -175,10 +220,8 @@ def unit_posteriors(fit: Record, prob: float) -> dict[str, Arrays]:
         names = [name for _, name in groups]
         raise ValueError(f"Sites {names} make separate units. Join them with unit='plate name'.")
     positions = fit.positions.reshape(-1, fit.positions.shape[2])
-    empty = np.zeros(0, positions.dtype)
-    (scores,) = replay.join(
-        forward.blocks(Kind.LIKELIHOOD, positions, empty, np.zeros(2, np.uint32))
-    ).values()
+    field = next(forward.chains())[1]
+    (scores,) = replay.join(forward.blocks(Kind.LIKELIHOOD, positions, field)).values()
     units, scores = scores.shape[1:], scores.reshape(len(positions), -1)
     results = {}
     for name in fit.problem.target.layout.latents.names:
@@ -195,7 +238,7 @@ def unit_posteriors(fit: Record, prob: float) -> dict[str, Arrays]:
 
 
 def _require_pointwise(fit: Record) -> None:
-    if fit.problem.target.layout.enumeration_dim is not None:
+    if fit.problem.target.layout.enumerated:
         raise ValueError(
             "A model with enumerated sites has no pointwise likelihood. Sum those sites out "
             "in the model, with MixtureSameFamily for instance."
@@ -239,10 +282,16 @@ def _calibrated(fit: Record, points: np.ndarray, weights: np.ndarray, field: Fie
     return weights * (1 - centred @ (scale * (inverse @ (scale * missed))))
 
 
-@jit_quickly(static_argnums=5)
+@jit_quickly(static_argnums=6)
 def _run(
-    program: Program, x: Any, indices: Any, means: Any, stream: Any, names: tuple[Any, ...]
+    program: Program,
+    x: Any,
+    indices: Any,
+    means: Any,
+    params: Any,
+    stream: Any,
+    names: tuple[Any, ...],
 ) -> Any:
-    return jax.vmap(lambda x, i: program(names, x, means, jax.random.fold_in(stream, i)))(
+    return jax.vmap(lambda x, i: program(names, x, means, jax.random.fold_in(stream, i), params))(
         x, indices
     )

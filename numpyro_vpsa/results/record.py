@@ -27,18 +27,34 @@ class Record:
     failure: str | None
 
     @property
-    def free_energies(self) -> np.ndarray:
+    def free_energy(self) -> np.ndarray:
+        """``F(μ) + τ ∫ μ log μ``, with the densities as the model writes them, by chain.
+
+        It is NaN for ``Langevin`` and ``Stein``, and for a chain that did not converge.
+        """
         return np.array([report.free_energy for report in self.checks])
 
     @property
     def has_evidence(self) -> bool:
-        """Whether the free energy is minus a log marginal likelihood."""
-        target = self.problem.target
-        return not target.layout.interacting and bool(target.temperature == 1)
+        return self.problem.has_evidence
+
+    def shared_values(self) -> Arrays:
+        """The learnt params on their own scales, at the mean of the chains' estimates."""
+        return self.problem.params_at(self._pooled_params())
+
+    def shared_errors(self) -> Arrays:
+        """Their standard errors, by the delta method."""
+        centre = self._pooled_params()
+        known = [report.covariance for report in self.checks if len(report.covariance)]
+        covariance = np.mean(known, 0) if known else np.full((len(centre),) * 2, np.nan)
+        return self.problem.param_errors(centre, covariance)
+
+    def _pooled_params(self) -> np.ndarray:
+        return np.mean([path.field.params for path in self.paths], 0)
 
     def pooled_free_energy(self) -> tuple[float, float]:
         """The chains' mean, and its error: by their own estimates or their gaps, if larger."""
-        values = self.free_energies
+        values = self.free_energy
         own = np.mean([report.free_energy_error**2 for report in self.checks])
         between = values.var(ddof=1) if len(values) > 1 else 0.0
         return float(values.mean()), float(np.sqrt(np.maximum(own, between) / len(values)))

@@ -20,7 +20,7 @@ from ..solvers.adaptive import AdaptivePath
 from ..solvers.langevin import LangevinPath
 from ..solvers.stein import Frame, SteinPath
 
-FORMAT = 3
+FORMAT = 4
 Header = dict[str, Any]
 
 
@@ -46,6 +46,7 @@ def _field(prefix: str) -> Group:
         "tether": "tether",
         "data_weight": "data_weight",
         "batch_key": "batch_key",
+        "params": "params",
     }
     return Group(Field, prefix, fields)
 
@@ -127,6 +128,7 @@ PHASE = Group(
 CHECKS = (
     *("failure", "remark", "memory", "divergence_rate", "acceptance_rate", "field_error"),
     *("stability", "free_energy", "free_energy_error", "witnesses", "steps", "history"),
+    "covariance",
 )
 
 
@@ -160,6 +162,8 @@ def record(arrays: Arrays, layout: Any, prefix: str) -> Any:
 
 def migrated(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     """The contents of a file of any released format, in the present one."""
+    if header["format"] not in range(1, FORMAT + 1):
+        raise ValueError("no release has its format")
     for migrate in _MIGRATIONS[header["format"] - 1 :]:
         header, arrays = migrate(header, arrays)
     return header, arrays
@@ -195,4 +199,21 @@ def _from_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     return header | {"checks": checks, "phases": 0}, arrays | added
 
 
-_MIGRATIONS: list[Callable[[Header, Arrays], tuple[Header, Arrays]]] = [_from_1, _from_2]
+def _from_3(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
+    """It learnt no params, kept angles on a chart, and recorded less of its model."""
+    added = {
+        name.replace(".chunks", ".params"): np.zeros((*array.shape, 0))
+        for name, array in arrays.items()
+        if name.startswith(("paths/", "phases/")) and name.endswith(".chunks")
+    }
+    # Its pointwise likelihoods were scaled.
+    kept = {n: a for n, a in arrays.items() if not n.startswith("fingerprint/likelihood/")}
+    words = len(arrays["rng_key"])
+    return header | {
+        "call": {},
+        "key": "threefry2x32" if words == 2 else "rbg",
+        "unrecorded": ["likelihood", "energies", "population", "value"],
+    }, kept | added
+
+
+_MIGRATIONS: list[Callable[[Header, Arrays], tuple[Header, Arrays]]] = [_from_1, _from_2, _from_3]

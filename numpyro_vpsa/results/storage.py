@@ -1,14 +1,16 @@
 """Saved fits: one ``.npz`` of plain arrays and a JSON header. See docs/saving.md for the format."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
 import secrets
-import zipfile
+import shutil
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -16,13 +18,10 @@ from numpyro.infer import initialization
 
 from ..core.arguments import key_words
 from ..core.arrays import Arrays
-from ..core.field import Field
-from ..core.problem import Call, Problem
+from ..core.problem import Call
 from ..core.solution import Report
-from ..core.target import Kind
 from ..modelling import lowering
-from ..solvers.landmarks import gram
-from . import schema
+from . import fingerprint, schema
 from .record import Record
 from .schema import FORMAT
 
@@ -31,14 +30,30 @@ _STRATEGIES = tuple(
 )
 # Entries that keep their own precision.
 _HOST = ("/log_weight", "/step_sizes", "/free_energy", ".step_size", ".curvature")
-_FINGERPRINT_DRAWS, _FINGERPRINT_SHIFT = 4, 0.1  # the shift keeps two paired draws apart
-# Computed values differ in their last digits between machines and versions, and data do not.
-_DATA_TOLERANCE, _VALUE_TOLERANCE = 1e-6, 1e-3
+_FIRST_CHECKSUM = 4  # the first format that has one
 
 
 def write(fit: Record, path: str | os.PathLike[str]) -> None:
-    """Write to a temporary neighbour, which then replaces ``path``."""
-    strategy, options = _describe(fit.problem.strategy, fit.problem.start is not None)
+    """Write to a temporary neighbour, which then replaces ``path`` and keeps its permissions."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            dump(fit, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def dump(fit: Record, file: BinaryIO) -> None:
+    """Write a fit to an open file."""
+    problem, call = fit.problem, fit.problem.call
+    assert call is not None
+    strategy, options = _describe(problem.strategy, problem.start is not None and not problem.init)
     header = {
         "format": FORMAT,
         "settings": fit.settings,
@@ -47,15 +62,18 @@ def write(fit: Record, path: str | os.PathLike[str]) -> None:
             {name: getattr(report, name) for name in schema.CHECKS} for report in fit.checks
         ],
         "phases": len(fit.others),
-        "structure": _structure(fit.problem),
-        "arguments": _digest(fit.problem.call),
+        "structure": fingerprint.structure(problem),
+        "arguments": fingerprint.of_arguments(call),
+        "unrecorded": [],
+        "call": {"periodic": call.periodic, "learn_params": call.learn_params},
         "strategy": strategy,
+        "key": str(jax.random.key_impl(fit.rng_key)),
     }
     groups = {
         "samples": fit.samples,
         "statistics": fit.statistics,
         "strategy": options,
-        "fingerprint": _fingerprint(fit.problem, fit.positions, fit.paths[0].field),
+        "fingerprint": fingerprint.of_model(problem, fit.positions, fit.paths[0].field),
     }
     arrays: dict[str, Any] = {
         f"{g}/{name}": v for g, group in groups.items() for name, v in group.items()
@@ -67,94 +85,110 @@ def write(fit: Record, path: str | os.PathLike[str]) -> None:
     for number, minimum in enumerate(fit.others):
         arrays |= schema.entries(minimum, schema.PHASE, f"phases/{number}/")
     arrays |= {
-        "header": json.dumps(header, default=float),
+        "header": np.asarray(json.dumps(header, default=float)),
         "positions": fit.positions,
         "rng_key": key_words(fit.rng_key),
     }
-    target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    np.savez(file, allow_pickle=False, checksum=_checksum(arrays), **arrays)
 
 
-def read(path: str | os.PathLike[str], call: Call) -> dict[str, Any]:
-    """The fields of the ``Fit`` in a file, which must have come from this call."""
-    header, arrays = _open(path)
-    dtype = jax.dtypes.canonicalize_dtype(float)
+def read(file: BinaryIO, name: str, call: Call, strategy: Any = None) -> dict[str, Any]:
+    """The fields of the ``Fit`` in a file, which must have come from this call.
 
-    def group(prefix: str) -> Arrays:
-        return {
-            k.removeprefix(f"{prefix}/"): v for k, v in arrays.items() if k.startswith(f"{prefix}/")
-        }
-
-    strategy = _strategy(header["strategy"], group("strategy"))
-    problem = lowering.from_model(call, header["settings"]["temperature"], strategy)
-    if header["strategy"] == "custom":
+    ``strategy`` is the init strategy, if the file could not hold it.
+    """
+    with _undamaged(name):
+        arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+        header = json.loads(str(arrays["header"]))
+        newer = header["format"] > FORMAT
+    if newer:
+        raise ValueError(
+            f"{name} has format {header['format']}, newer than this release's {FORMAT}. "
+            "Upgrade numpyro_vpsa."
+        )
+    with _undamaged(name):
+        checked = "checksum" in arrays or header["format"] >= _FIRST_CHECKSUM
+        if checked and str(arrays.pop("checksum")) != _checksum(arrays):
+            raise ValueError("its contents do not match their checksum")
+        header, arrays = schema.migrated(header, arrays)
+        x64 = jax.config.jax_enable_x64 or arrays["positions"].dtype == np.float64
+        fields = _fields(header, arrays, np.float64 if x64 else np.float32)
+        call = dataclasses.replace(call, **header["call"])
+        temperature, known = float(header["settings"]["temperature"]), header["strategy"]
+        strategy = strategy or _strategy(known, _group(arrays, "strategy"))
+        saved = fingerprint.Saved(
+            header["structure"],
+            header["arguments"],
+            _group(arrays, "fingerprint"),
+            header["unrecorded"],
+        )
+    with jax.enable_x64(x64):
+        problem = lowering.from_model(call, temperature, strategy)
+        fingerprint.require_match(name, saved, Record(problem, **fields))
+    if known == "custom" and strategy is None:
         problem = dataclasses.replace(problem, start=None)
-    layout = schema.PATHS[header["settings"]["dynamics"]]
-    # The compiled code computes in the present precision. Weights and schedules stay on the host.
+    return fields | {"problem": problem}
+
+
+@contextlib.contextmanager
+def _undamaged(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # zip, zlib, NumPy and JSON each have errors of their own
+        raise ValueError(
+            f"{name} is truncated, damaged, or not a saved fit ({error!r})."
+        ) from error
+
+
+def _fields(header: dict[str, Any], arrays: Arrays, dtype: type) -> dict[str, Any]:
+    # The compiled code computes in one precision. Weights and schedules stay on the host.
     cast = {
         name: array.astype(dtype, copy=False)
         if array.dtype.kind == "f" and not name.endswith(_HOST)
         else array
         for name, array in arrays.items()
-        if name.startswith(("paths/", "phases/"))
+        if name.startswith(("paths/", "phases/", "positions"))
     }
-    paths = [schema.record(cast, layout, f"paths/{i}/") for i in range(len(header["checks"]))]
-    positions = arrays["positions"].astype(dtype, copy=False)
-    if (structure := _structure(problem)) != header["structure"]:
-        raise ValueError(
-            f"{path} was saved from a different model or data of another shape. Its sites were "
-            f"{header['structure']}, and these are {structure}."
-        )
-    if _digest(call) != header["arguments"]:
-        raise ValueError(
-            f"{path} was saved with different data: the model's arguments have changed."
-        )
-    _compare(path, group("fingerprint"), _fingerprint(problem, positions, paths[0].field))
+    layout, chains = schema.PATHS[header["settings"]["dynamics"]], len(header["checks"])
+    samples = _group(arrays, "samples")
+    draws = {array.shape[:2] for array in (cast["positions"], *samples.values())}
+    latents = {name for name, _ in header["structure"]["shapes"][:1]}
+    if len(draws) > 1 or len(cast["positions"]) != chains or not latents <= samples.keys():
+        raise ValueError("its draws are incomplete")
     return {
-        "problem": problem,
-        "paths": paths,
+        "paths": [schema.record(cast, layout, f"paths/{i}/") for i in range(chains)],
         "checks": [Report(**report) for report in header["checks"]],
         "others": tuple(
             schema.record(cast, schema.PHASE, f"phases/{i}/") for i in range(header["phases"])
         ),
-        "positions": positions,
-        "samples": group("samples"),
-        "statistics": group("statistics"),
-        "rng_key": jax.random.wrap_key_data(jax.device_put(arrays["rng_key"])),
+        "positions": cast["positions"],
+        "samples": samples,
+        "statistics": _group(arrays, "statistics"),
+        "rng_key": jax.random.wrap_key_data(jax.device_put(arrays["rng_key"]), impl=header["key"]),
         "settings": header["settings"],
         "failure": header["failure"],
     }
 
 
-def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
-    with open(path, "rb") as file:
-        try:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-            header = json.loads(str(arrays["header"]))
-            number = header["format"]
-        except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"{path} is truncated, damaged, or not a saved fit ({error!r})."
-            ) from error
-    if number > FORMAT:
-        raise ValueError(
-            f"{path} has format {number}, newer than this release's {FORMAT}. Upgrade numpyro_vpsa."
-        )
-    return schema.migrated(header, arrays)
+def _group(arrays: Arrays, prefix: str) -> Arrays:
+    return {
+        k.removeprefix(f"{prefix}/"): v for k, v in arrays.items() if k.startswith(f"{prefix}/")
+    }
+
+
+def _checksum(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        array = np.asarray(array)
+        digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def _describe(strategy: Any, known: bool) -> tuple[str | None, Arrays]:
     """The name and options of one of NumPyro's init strategies. Any other is ``custom``."""
-    if strategy is None and known:
-        return None, {}
+    if strategy is None or not known:
+        return None if known else "custom", {}
     function, options = (
         (strategy.func, dict(strategy.keywords))
         if isinstance(strategy, partial)
@@ -174,50 +208,3 @@ def _strategy(name: str | None, options: Arrays) -> Any:
     return getattr(initialization, str(name))(
         **{key: value.item() for key, value in options.items()}
     )
-
-
-def _structure(problem: Problem) -> dict[str, Any]:
-    layout = problem.target.layout
-    shapes = [[name, list(shape)] for name, shape in (*layout.latents.shapes, *layout.means.shapes)]
-    return {"shapes": shapes, "pairs": list(layout.pairs)}
-
-
-def _digest(call: Call | None) -> str:
-    """A digest of the numbers among the arguments, whatever their container, type or order."""
-    assert call is not None
-    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves((call.args, dict(call.kwargs)))]
-    with np.errstate(over="ignore"):
-        numbers = [leaf.astype(np.float32).ravel() for leaf in leaves if leaf.dtype.kind in "fiub"]
-    values = np.sort(np.concatenate([np.zeros(0, np.float32), *numbers])) + np.float32(0)
-    return hashlib.sha256(values[~np.isnan(values)].astype("<f4").tobytes()).hexdigest()
-
-
-def _fingerprint(problem: Problem, positions: np.ndarray, field: Field) -> Arrays:
-    """What the model computes at a few draws. Unlike its code, that outlasts library upgrades."""
-    points = positions[0, :_FINGERPRINT_DRAWS]
-    values = {f"observed/{name}": value for name, value in problem.observed().items()}
-    for kind in (Kind.ENERGY, Kind.LIKELIHOOD, Kind.FEATURE):
-        values |= {
-            f"{kind}/{name}": value for name, value in problem.values(kind, points, field).items()
-        }
-    if problem.target.layout.pairs:
-        values[f"pair/{problem.target.layout.pairs[0]}"] = gram(
-            problem.target, field, points, positions[-1, -_FINGERPRINT_DRAWS:] + _FINGERPRINT_SHIFT
-        )
-    return values
-
-
-def _compare(path: object, saved: Arrays, found: Arrays) -> None:
-    for key in sorted(
-        saved.keys() | found.keys(), key=lambda key: (not key.startswith("observed/"), key)
-    ):
-        kind, site = key.split("/", 1)
-        tolerance = _DATA_TOLERANCE if kind == "observed" else _VALUE_TOLERANCE
-        same = key in saved and key in found and saved[key].shape == found[key].shape
-        if not same or not np.allclose(
-            saved[key], found[key], tolerance, tolerance * (kind != "observed"), True
-        ):
-            cause = (
-                "different data" if kind == "observed" else "a different model or different data"
-            )
-            raise ValueError(f"{path} was saved with {cause}: site {site!r} has changed.")

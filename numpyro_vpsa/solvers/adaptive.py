@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count as counting
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ from .groups import LATTICE_LIMIT
 from .loop import Outcome
 from .phases import Branch
 from .refine import refine
+from .roundoff import rounding_noise
 from .start import blank_state, cloud_size, first_state
 from .state import Context, State
 from .verdict import Verdict, clouds_needed, judge
@@ -51,20 +51,15 @@ class Adaptive:
     def __post_init__(self) -> None:
         require_count("max_steps", self.max_steps)
 
-    def solutions(
-        self, problem: Problem, seeds: Seeds, num_samples: int, workers: Workers
-    ) -> Iterator[Solution]:
-        """Yield solutions, each from fresh clouds and good for ``num_samples`` draws a chain."""
-        require_full_data(problem.target, "The default dynamics")
+    def solve(self, problem: Problem, seeds: Seeds, num_samples: int, workers: Workers) -> Solution:
+        """A cloud for each chain, which is good for ``num_samples`` draws."""
+        require_full_data(problem.target, "The default dynamics", learning=True)
         run = _Run(problem, seeds, num_samples, workers, self.max_steps)
         try:
             outcomes, others = run.solve()
         except loop.NOT_FINITE:
-            outcomes, others = run.unstarted(), ()
-        for round_ in counting(2):
-            yield run.solution(outcomes)._replace(others=others)
-            if not any(failure for _, failure in outcomes):
-                outcomes = run.each([s._replace(steps=0.0) for s, _ in outcomes], [refine], round_)
+            return run.solution(run.unstarted())
+        return run.solution(run.rounded(outcomes))._replace(others=others)
 
 
 class AdaptivePath(NamedTuple):
@@ -80,6 +75,10 @@ class AdaptivePath(NamedTuple):
 
     def population(self) -> tuple[np.ndarray, np.ndarray]:
         return unwarped(self.warp, self.cloud), weights(self.log_weight)
+
+    def effort(self) -> tuple[int, float]:
+        tuning = self.tuning
+        return int(self.moves * (tuning.leapfrogs + tuning.jumps)), float(tuning.step_size)
 
     def replay(
         self, problem: Problem, rng: np.random.Generator, count: int, tick: Callable[[], None]
@@ -104,8 +103,18 @@ class AdaptivePath(NamedTuple):
             yield Replayed(unwarped(self.warp, walkers.position), statistics)
 
 
-def require_full_data(target: Target, method: str) -> None:
-    """Refuse what only ``Langevin`` can do."""
+def require_no_params(target: Target, method: str) -> None:
+    for name in target.layout.params.names:
+        raise ValueError(
+            f"{method} cannot learn the param {name!r}. Use the default dynamics, or fix it "
+            "by passing its value as an argument."
+        )
+
+
+def require_full_data(target: Target, method: str, learning: bool = False) -> None:
+    """Refuse what only ``Langevin`` can do, and unless ``learning``, params."""
+    if not learning:
+        require_no_params(target, method)
     if target.temperature <= 0:
         raise ValueError(f"{method} needs temperature > 0. Only Langevin allows 0.")
     for plate in target.layout.subsampled:
@@ -215,6 +224,14 @@ class _Run(NamedTuple):
 
         results = zip(states, self.workers.map(drive, range(len(states))), strict=True)
         return [Outcome(State(old.target, *rest), failure) for old, (rest, failure) in results]
+
+    def rounded(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """With rounding as the failure, if it is coarse enough to be the cause of any other."""
+        state, failure = outcomes[0]
+        if failure and failure.cause in (Cause.IMPROPER, Cause.NO_MINIMUM, Cause.COLLAPSE):
+            return outcomes
+        (noisy,) = self.workers.here().map(partial(rounding_noise, state), [self.pilot(5)])
+        return [Outcome(state, noisy or failure) for state, failure in outcomes]
 
     def solution(self, outcomes: list[Outcome]) -> Solution:
         """Compare the clouds, and count their gaps in each chain's error."""

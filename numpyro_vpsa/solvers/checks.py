@@ -32,6 +32,11 @@ EFFECT, TILT, SMALL_TILT = 4.0, 2.5, 0.1
 STRAYS = 0.02
 # Rounding may change the energy by this much. Beyond it, rounding can pass for a wall.
 GRAIN = 0.4
+# The sd of the energy's rounding noise. Beyond it the steps that it leaves show in the law.
+NOISE = 0.25
+# The share of a site's draws that may be too near a bound to be told from it. The mass that is
+# lost there can be ten times as much.
+SATURATED = 2.5e-3
 # A curvature of the free energy has to be this near zero, error included, to count as a symmetry.
 FLATNESS = 0.03
 # The error, in sd, that may be left in one chain where more work cannot remove it. The mean of

@@ -1,6 +1,5 @@
 """The paper's dynamics for a NumPyro model."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,7 @@ from jax.tree_util import Partial
 
 from ..core import replay
 from ..core.arguments import Purpose, generator, require_count, require_memory, require_number
-from ..core.arrays import Array
+from ..core.arrays import Array, Arrays
 from ..core.empirical import empirical_field, field_of
 from ..core.field import Field
 from ..core.parallel import Workers
@@ -21,8 +20,9 @@ from ..core.problem import CENTRE, SPREAD, Problem
 from ..core.program import Program, jit_quickly
 from ..core.progress import Monitor
 from ..core.solution import Cause, Chain, Finding, Replayed, Report, Seeds, Solution
-from ..core.target import Target
+from ..core.target import Kind, Target
 from . import checks, euler
+from .adaptive import require_no_params
 from .euler import Euler, Streams
 
 AUDIT_SIZE = 1024  # virtual particles that follow the whole path, for the checks and the last field
@@ -36,7 +36,8 @@ class Langevin:
     """Algorithm 1 as printed: ``x ← x − η ∇e(x; witnesses) + √(2τη) z`` in unconstrained space.
 
     It simulates just what is asked, so its draws carry the bias of the step size and the
-    noise of their witnesses. It reports the checks, and raises only on non-finite values.
+    noise of their witnesses. It reports the checks, and raises only on non-finite values or
+    where a particle meets zero density. Angles move on the circle.
     The work is ``O(nT + T²)`` for n draws and T steps. The temperature may be 0.
 
     Args:
@@ -61,11 +62,10 @@ class Langevin:
         require_count("num_witnesses", self.num_witnesses)
         euler.steps_at(self.save_at, self.step_size, self.num_steps)
 
-    def solutions(
-        self, problem: Problem, seeds: Seeds, num_samples: int, workers: Workers
-    ) -> Iterator[Solution]:
-        """Yield solutions of independent paths, which do not depend on ``num_samples``."""
+    def solve(self, problem: Problem, seeds: Seeds, num_samples: int, workers: Workers) -> Solution:
+        """Independent paths, which do not depend on ``num_samples``."""
         target = problem.target
+        require_no_params(target, "Langevin")
         record = 3 * target.layout.means.size + (1 + self.num_witnesses) * target.dimension + 4
         require_memory(f"A path of {self.num_steps} steps", self.num_steps * record * 8.0)
         return independent_paths(partial(self._chain, problem, workers.monitor), seeds, workers)
@@ -117,6 +117,9 @@ class LangevinPath(NamedTuple):
     def population(self) -> tuple[np.ndarray, np.ndarray]:
         return self.cloud, np.ones(len(self.cloud))
 
+    def effort(self) -> tuple[int, float]:
+        return len(self.step_sizes), float(self.step_sizes[-1])
+
     @property
     def saved_fields(self) -> list[Field]:
         last = len(self.step_sizes) - 1
@@ -136,12 +139,9 @@ class LangevinPath(NamedTuple):
 
 def independent_paths(
     make: Callable[[np.random.Generator], Chain], seeds: Seeds, workers: Workers
-) -> Iterator[Solution]:
-    """Yield solutions whose every chain is made afresh."""
-    for round_ in itertools.count():
-        yield Solution(
-            workers.map(make, [generator(w, Purpose.PATH, round_) for w in seeds.chains])
-        )
+) -> Solution:
+    """A solution whose chains share nothing."""
+    return Solution(workers.map(make, [generator(w, Purpose.PATH, 0) for w in seeds.chains]))
 
 
 def initial_law(problem: Problem) -> Partial:
@@ -151,7 +151,7 @@ def initial_law(problem: Problem) -> Partial:
             "This fit started from an init function, which a file cannot hold. "
             "Give it again with fit.starting_from(init) before drawing more."
         )
-    return Partial(_draw_start, problem.start)
+    return Partial(_draw_start, problem.start, problem.target.params)
 
 
 def replay_draws(
@@ -180,15 +180,19 @@ def audit(
     """Follow virtual particles along a finished path: their last cloud, its field, and the
     report, failure and remark of the chain."""
     total, block = len(transition.times), problem.target.block()
-    steps = [0, 3 * total // 4, total]
+    steps = [total * quarter // 4 for quarter in range(5)]
     blocks = euler.follow(
         transition, init, Streams.new(rng), AUDIT_SIZE, steps, block=block, tick=monitor.tick
     )
-    start, late, cloud = np.concatenate(list(blocks), 1)
+    clouds = np.concatenate(list(blocks), 1)
+    angles = problem.target.layout.latents.flags(problem.target.layout.angles)
+    start, *_, late, cloud = np.where(angles, (clouds + np.pi) % (2 * np.pi) - np.pi, clouds)
     field = field_of(problem.target, cloud)
     report = Report(field_error=np.nan, steps=total)
     if not np.isfinite(cloud).all():
         return cloud, field, report, Finding(Cause.OVERFLOW), None
+    if walled := wall(problem.values(Kind.ENERGY, np.concatenate(clouds), field)):
+        return cloud, field, report, walled, None
     whole, ending = (
         checks.mixing(x, cloud, len(cloud), problem.target.layout) for x in (start, late)
     )
@@ -196,6 +200,12 @@ def audit(
     if whole.remembered and transition.sigma is not None:
         remark = Finding(Cause.REMEMBERED)
     return cloud, field, replace(report, memory=whole.memory), None, remark
+
+
+def wall(energies: Arrays) -> Finding | None:
+    """Test that no site's energy is infinite or NaN at any particle."""
+    walls = (name for name, values in energies.items() if not (values < np.inf).all())
+    return next((Finding(Cause.WALL, site=name) for name in walls), None)
 
 
 def _transition(target: Target, records: Field | None, step_sizes: np.ndarray) -> Euler:
@@ -207,8 +217,8 @@ def _drift(target: Target, _: Array | float, x: Array, field: Field) -> jax.Arra
     return -target.value_and_grad(x, field)[1]
 
 
-def _draw_start(start: Program, key: Array) -> jax.Array:
-    where = start([CENTRE, SPREAD], key)
+def _draw_start(start: Program, params: Array, key: Array) -> jax.Array:
+    where = start([CENTRE, SPREAD], key, params)
     noise = jax.random.normal(jax.random.fold_in(key, 2**31), where[SPREAD].shape)
     return where[CENTRE] + where[SPREAD] * noise
 

@@ -16,7 +16,8 @@ import numpy as np
 from ..core import replay
 from ..core.arrays import Array, product
 from ..core.field import Field
-from ..core.program import ignoring_stop_gradient, jit_quickly
+from ..core.jaxprs import transparent
+from ..core.program import jit_quickly
 from ..core.target import Target
 from .groups import GROUPS, Pool
 from .landmarks import TILE, Basis, gram, pair_field
@@ -237,8 +238,8 @@ def _feed_forward(
         return jax.vmap(one)(x).mean(0)
 
     theta = jnp.concatenate([field.mean, field.dual])
-    transparent = ignoring_stop_gradient(statistic)
-    push = jax.vmap(lambda change: jax.jvp(transparent, (theta,), (change,)), out_axes=(None, 0))
+    opened = transparent(statistic)
+    push = jax.vmap(lambda change: jax.jvp(opened, (theta,), (change,)), out_axes=(None, 0))
     mean, total = jax.lax.fori_loop(
         0,
         2 * target.nesting - 1,

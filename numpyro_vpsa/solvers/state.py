@@ -127,6 +127,11 @@ class State(NamedTuple):
         transition = Hamiltonian(self.target, self.field, self.tuning, mode, self.blend)
         return transition.walk(starts, moves, context.rng, context.tick)
 
+    def energies(self, points: np.ndarray, context: Context) -> Walker:
+        """Particles at those points, with their energies and gradients in the field."""
+        plain = self._replace(blend=0.0, tuning=self.tuning._replace(jumps=0))
+        return plain.walk(Walker.at(points), 0, context)
+
     def whole_blocks(self, count: float) -> int:
         """Round a number of particles up to fill whole blocks."""
         unit = max(self.target.block(), _LANES)

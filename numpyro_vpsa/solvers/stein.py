@@ -74,10 +74,8 @@ class Stein:
         elif self.save_at is not None:
             raise ValueError("save_at needs a step_size, which sets the flow's clock.")
 
-    def solutions(
-        self, problem: Problem, seeds: Seeds, num_samples: int, workers: Workers
-    ) -> Iterator[Solution]:
-        """Yield solutions of independent paths, which do not depend on ``num_samples``."""
+    def solve(self, problem: Problem, seeds: Seeds, num_samples: int, workers: Workers) -> Solution:
+        """Independent paths, which do not depend on ``num_samples``."""
         require_full_data(problem.target, "Stein")
         if self.num_witnesses == 1 and problem.target.layout.interacting:
             raise ValueError(
@@ -111,9 +109,7 @@ class Stein:
         size, dtype = problem.target.dimension, problem.target.dtype
         centre, root = np.zeros(size), np.eye(size)
         if self.step_size is None:
-            pilot = next(
-                Adaptive().solutions(problem, Seeds(seeds.shared, seeds.chains[:1]), 1, workers)
-            )
+            pilot = Adaptive().solve(problem, Seeds(seeds.shared, seeds.chains[:1]), 1, workers)
             centre, root = _moments(*pilot.chains[0].path.population())
             steps = [_FIRST_STEP, _FIRST_STEP, _LAST_STEP]
             step_sizes = np.interp(np.linspace(0, 1, self.num_steps), [0, 0.5, 1], steps)
@@ -161,6 +157,9 @@ class SteinPath(NamedTuple):
 
     def population(self) -> tuple[np.ndarray, np.ndarray]:
         return self.cloud, np.ones(len(self.cloud))
+
+    def effort(self) -> tuple[int, float]:
+        return len(self.step_sizes), float(self.step_sizes[-1])
 
     @property
     def saved_fields(self) -> list[Field]:

@@ -136,8 +136,7 @@ def moved(state: State, count: int, context: Context) -> tuple[State, Trial]:
     log_z = state.log_z
     if (change := state.change) is not None:
         # The step was fitted to the old cloud's noise, which flatters log Z. The new one's is not.
-        before = state._replace(field=change.field, tuning=state.tuning._replace(jumps=0))
-        earlier = before.walk(Walker.at(ends.position - change.shift), 0, context)
+        earlier = state._replace(field=change.field).energies(ends.position - change.shift, context)
         finite = ends.finite & earlier.finite
         total = np.sum(ends.energy - earlier.energy, dtype=float, where=finite)
         log_z += change.tilt - float(total / finite.sum())
@@ -176,8 +175,7 @@ def stepped(state: State, context: Context, settled: bool = False) -> tuple[Stat
 def reweighted(state: State, new: Update, context: Context) -> State:
     """Take the cloud into the updated field, with exact weights."""
     cloud, after = state.cloud, state._replace(field=new.field, resolution=new.resolution)
-    plain = after._replace(tuning=state.tuning._replace(jumps=0))
-    walkers = plain.walk(Walker.at(cloud.position + new.shift), 0, context)
+    walkers = after.energies(cloud.position + new.shift, context)
     tilts = walkers.energy.astype(float) - cloud.energy
     cloud_after = walkers.weighted(cloud.log_weight - log_mean_exp(cloud.log_weight) - tilts)
     tilt = float(
