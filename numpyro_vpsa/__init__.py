@@ -6,6 +6,7 @@ Only the names exported here are public.
 from .api.compare import Comparison, compare_svgd
 from .api.kgd import kernel_gradient_discrepancy
 from .api.simulate import Simulation, simulate
+from .api.traced import TracedFit
 from .api.vpsa import VPSA
 from .core.errors import ConvergenceError, ConvergenceWarning
 from .modelling.finite import finite_population
@@ -27,6 +28,7 @@ __all__ = [
     "Phase",
     "Simulation",
     "Stein",
+    "TracedFit",
     "compare_svgd",
     "finite_population",
     "kernel_gradient_discrepancy",

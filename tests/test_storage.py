@@ -84,8 +84,8 @@ def test_damaged_and_newer_files_are_refused(line_fit, tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="truncated"):
             load(path, line, Z, Y)
-    np.savez(path, **arrays | {"header": json.dumps({"format": 4})})
-    with pytest.raises(ValueError, match="format 4, newer"):
+    np.savez(path, **arrays | {"header": json.dumps({"format": 99})})
+    with pytest.raises(ValueError, match="format 99, newer"):
         load(path, line, Z, Y)
 
 

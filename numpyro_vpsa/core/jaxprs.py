@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 
@@ -48,31 +49,73 @@ def transparent(function: Callable[..., Any]) -> Callable[..., Any]:
     They pass through ``stop_gradient``, and forwards through a ``custom_vjp``.
     """
 
+    def rule(jaxpr: Any, e: Any) -> Any:
+        if e.primitive is core.primitives.stop_gradient_p:
+            return e.replace(primitive=core.primitives.copy_p)
+        if e.primitive is core.primitives.custom_vjp_call_p:
+            return _calling(_with_forward_rule(alone(jaxpr, e)), e)
+        return None
+
+    return _rewritten(function, rule)
+
+
+def failing_as_nan(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, where a failed assertion of Equinox's gives NaN and does not raise.
+
+    That is how Diffrax says that it ran out of steps. At a wild proposal it is only a reason
+    to reject that proposal.
+    """
+
+    def rule(_: Any, e: Any) -> Any:
+        if e.params.get("name") != "branched_error_if_impl":
+            return None
+        inner = e.params["jaxpr"]
+        tests = [t for t in inner.jaxpr.eqns if t.primitive.name == "unvmap_any"]
+        places = [i for i, v in enumerate(inner.jaxpr.invars) for t in tests if v is t.invars[0]]
+        if len(places) != 1 or not any(_is_real(v.aval) for v in e.outvars):
+            return None
+
+        def poisoned(*operands: Any) -> list[Any]:
+            failed, passing = operands[places[0]], list(operands)
+            passing[places[0]] = np.zeros(failed.shape, bool)
+            results = core.jaxpr_as_fun(inner)(*passing)
+            return [jnp.where(failed.any(), jnp.nan, r) if _is_real(r) else r for r in results]
+
+        return _calling(poisoned, e)
+
+    return _rewritten(function, rule)
+
+
+def _rewritten(function: Callable[..., Any], rule: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """With each equation, however deep, replaced by ``rule(jaxpr, equation)`` if that is any."""
+
+    def visit(param: Any) -> Any:
+        if isinstance(param, core.ClosedJaxpr):
+            jaxpr = param.jaxpr.replace(eqns=[rewrite(param.jaxpr, e) for e in param.jaxpr.eqns])
+            return core.ClosedJaxpr(jaxpr, param.consts)
+        if isinstance(param, core.Jaxpr):
+            return param.replace(eqns=[rewrite(param, e) for e in param.eqns])
+        return tuple(map(visit, param)) if type(param) is tuple else param
+
+    def rewrite(jaxpr: Any, e: Any) -> Any:
+        return rule(jaxpr, e) or e.replace(params={k: visit(p) for k, p in e.params.items()})
+
     def rewritten(*args: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        values = core.jaxpr_as_fun(_opened(closed))(*jax.tree.leaves(args))
+        values = core.jaxpr_as_fun(visit(closed))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), values)
 
     return rewritten
 
 
-def _opened(closed: Any) -> Any:
-    def visit(param: Any) -> Any:
-        return _opened(param) if isinstance(param, core.ClosedJaxpr) else param
+def _calling(function: Callable[..., Any], equation: Any) -> Any:
+    """The equation, with its results computed by that function of its operands."""
+    (call,) = jax.make_jaxpr(jax.jit(function))(*operand_types(equation)).jaxpr.eqns
+    return equation.replace(primitive=call.primitive, params=call.params)
 
-    def rewrite(e: Any) -> Any:
-        if e.primitive is core.primitives.stop_gradient_p:
-            return e.replace(primitive=core.primitives.copy_p)
-        if e.primitive is core.primitives.custom_vjp_call_p:
-            forward = jax.jit(_with_forward_rule(alone(closed.jaxpr, e)))
-            (call,) = jax.make_jaxpr(forward)(*operand_types(e)).jaxpr.eqns
-            if len(call.invars) == len(e.invars):
-                return e.replace(primitive=call.primitive, params=call.params)
-        is_opaque = lambda node: type(node) not in (dict, tuple)  # noqa: E731
-        return e.replace(params=jax.tree.map(visit, e.params, is_leaf=is_opaque))
 
-    equations = [*map(rewrite, closed.jaxpr.eqns)]
-    return core.ClosedJaxpr(closed.jaxpr.replace(eqns=equations), closed.consts)
+def _is_real(value: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.floating)
 
 
 def _with_forward_rule(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core, random
 
-from .jaxprs import alone, derived_from, primitives_in
+from .jaxprs import alone, derived_from, failing_as_nan, primitives_in
 
 # These go to the first axis unless all their operands are alike, so they are made alike.
 _ELEMENTWISE = frozenset(
@@ -40,7 +40,7 @@ def across(function: Callable[..., Any], *args: Any) -> Any:
     one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*one)
     if not _JAX_OWN.issuperset(primitives_in(closed.jaxpr)):
-        return jax.vmap(function, -1, -1)(*args)
+        return jax.vmap(failing_as_nan(function), -1, -1)(*args)
     count = leaves[0].shape[-1]
     results = _evaluate(closed, [_Value(leaf, True) for leaf in leaves], count)
     return jax.tree.unflatten(jax.tree.structure(shapes), [_spread(v, count) for v in results])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
+from ..core.arrays import Arrays
 from ..core.cloud import Cloud, efficiency
 from ..core.layout import Layout
 from ..core.solution import Cause, Finding
@@ -46,6 +47,8 @@ SHARED_ERROR = 0.035
 NOTICEABLE = 1.25
 # The sd of the chains' free energies, over τ, above which some have missed wells that matter.
 FREE_ENERGIES = 1.0
+# How far an approximate law may be from the exact one, in a mean or in a spread, over the sd.
+APPROXIMATION = 0.07
 # Particles this far out have run off to infinity: squaring them overflows single precision.
 INFINITY = 1e15
 
@@ -196,6 +199,22 @@ def precision(cloud: Cloud, target: Target) -> Finding | None:
     # Particles that differ by less than their last digit may all sit where the gradient is zero.
     grain[x.std(0, float) < np.abs(x).mean(0) * np.finfo(x.dtype).eps] = np.inf
     return _finding(Cause.PRECISION, grain, GRAIN, layout, len(grain))
+
+
+def moments(draws: Arrays, exact: Arrays) -> Finding | None:
+    """Test that each site's means and spreads are near those of exact draws."""
+    columns = sum(values[0].size for values in exact.values())
+    for name, reference in exact.items():
+        centre, scale = reference.mean(0, float), reference.std(0, float) + np.finfo(float).tiny
+        scores = [((x - centre) / scale).reshape(len(x), -1) for x in (draws[name], reference)]
+        ours, theirs = (np.hstack([z, z**2 / 2]) for z in scores)
+        noise = np.sqrt(ours.var(0) / len(ours) + theirs.var(0) / len(theirs))
+        gaps = np.abs(ours.mean(0) - theirs.mean(0))
+        limits = APPROXIMATION + _expected_maximum(2 * columns) * noise
+        if (gaps > limits).any():
+            worst = (gaps - limits).argmax()
+            return Finding(Cause.WRONG_LAW, gaps[worst], limits[worst], name)
+    return None
 
 
 class Gaps(NamedTuple):

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from ..core.arguments import require_count, require_number
+from ..core.arguments import Purpose, generator, require_count, require_number
 from ..core.arrays import Array
 from ..core.empirical import scores, scores_in_blocks
 from ..core.field import Field
 from ..core.parallel import Workers
 from ..core.problem import Problem
 from ..core.solution import Cause, Chain, Finding, Replayed, Seeds, Solution
-from ..core.target import Target
-from . import euler
+from ..core.target import Kind, Target
+from . import checks, euler
 from .adaptive import Adaptive, require_full_data
 from .euler import Euler, Streams
 from .langevin import audit, independent_paths, initial_law, replay_draws
@@ -30,6 +30,7 @@ _FIRST_STEP, _LAST_STEP = 0.5, 0.01
 _RIDGE = 1e-9  # relative, which keeps a degenerate cloud's covariance positive
 # For exact draws the squared discrepancy averages one floor, and seldom exceeds five.
 _DISCREPANCY_LIMIT = 8.0
+_REFERENCE_DRAWS = 8192  # of the default dynamics, whose error is then small beside the flow's
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Stein:
 
     With ``step_size``, the flow runs as written from ``init`` or the init strategy. Without,
     a short warm-up fits a Gaussian: the flow runs in its whitened coordinates with falling
-    steps, and starts from it unless ``init`` is given.
+    steps, and starts from it unless ``init`` is given. It also raises if its means or spreads
+    then differ from the warm-up's.
 
     Args:
         step_size: η.
@@ -81,7 +83,10 @@ class Stein:
             raise ValueError(
                 "Stein needs num_witnesses > 1 here: the witnesses' scores need a field."
             )
-        blank = self._blank(problem, seeds, workers)
+        pilot = None
+        if self.step_size is None:
+            (pilot,) = Adaptive().solve(problem, Seeds(seeds.shared, seeds.chains[:1]), 1, workers).chains
+        blank = self._blank(problem, pilot)
 
         def chain(rng: np.random.Generator) -> Chain:
             workers.monitor.phase("recording the path")
@@ -103,18 +108,21 @@ class Stein:
             )
             return Chain(path, report, failure or _discrepancy(problem, cloud))
 
-        return independent_paths(chain, seeds, workers)
+        solution = independent_paths(chain, seeds, workers)
+        if pilot is None or pilot.failure or any(chain.failure for chain in solution.chains):
+            return solution._replace(failure=pilot and pilot.failure)
+        rng = generator(seeds.shared, Purpose.JUDGE)
+        return solution._replace(failure=_gap_to(pilot, solution, problem, rng, workers))
 
-    def _blank(self, problem: Problem, seeds: Seeds, workers: Workers) -> "SteinPath":
+    def _blank(self, problem: Problem, pilot: Chain | None) -> "SteinPath":
         size, dtype = problem.target.dimension, problem.target.dtype
         centre, root = np.zeros(size), np.eye(size)
-        if self.step_size is None:
-            pilot = Adaptive().solve(problem, Seeds(seeds.shared, seeds.chains[:1]), 1, workers)
-            centre, root = _moments(*pilot.chains[0].path.population())
+        if pilot is not None:
+            centre, root = _moments(*pilot.path.population())
             steps = [_FIRST_STEP, _FIRST_STEP, _LAST_STEP]
             step_sizes = np.interp(np.linspace(0, 1, self.num_steps), [0, 0.5, 1], steps)
         else:
-            step_sizes = np.full(self.num_steps, float(self.step_size))
+            step_sizes = np.full(self.num_steps, float(self.step_size or 0))
         bandwidth = np.sqrt(size) if self.bandwidth is None else self.bandwidth
         frame = Frame(
             *(np.asarray(a, dtype) for a in (centre, root, np.linalg.inv(root), bandwidth))
@@ -222,3 +230,16 @@ def _discrepancy(problem: Problem, cloud: np.ndarray) -> Finding | None:
     )
     converged = total <= _DISCREPANCY_LIMIT * floor
     return None if converged else Finding(Cause.DISCREPANCY, total / floor, _DISCREPANCY_LIMIT)
+
+
+def _gap_to(
+    pilot: Chain, solution: Solution, problem: Problem, rng: np.random.Generator, workers: Workers
+) -> Finding | None:
+    """Compare each latent with exact draws. In many dimensions the kernel sees too little."""
+    blocks = pilot.path.replay(problem, rng, _REFERENCE_DRAWS, workers.monitor.tick)
+    exact = np.vstack([block.positions for block in blocks])
+    flowed = np.vstack([chain.path.population()[0] for chain in solution.chains])
+    names = tuple(problem.target.layout.latents.names)
+    return checks.moments(
+        *(problem.values(Kind.VALUE, x, pilot.path.field, names) for x in (flowed, exact))
+    )
