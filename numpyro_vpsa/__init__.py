@@ -9,10 +9,12 @@ from .api.simulate import Simulation, simulate
 from .api.traced import TracedFit
 from .api.vpsa import VPSA
 from .core.errors import ConvergenceError, ConvergenceWarning
+from .modelling.empirical_bayes import empirical_bayes
 from .modelling.finite import finite_population
 from .modelling.primitives import mean_field, pairwise_energy
 from .modelling.scores import predictively_oriented
 from .results.fit import Fit, Phase, load
+from .results.resampling import Bootstrap
 from .solvers.adaptive import Adaptive
 from .solvers.langevin import Langevin
 from .solvers.stein import Stein
@@ -20,6 +22,7 @@ from .solvers.stein import Stein
 __all__ = [
     "VPSA",
     "Adaptive",
+    "Bootstrap",
     "Comparison",
     "ConvergenceError",
     "ConvergenceWarning",
@@ -30,6 +33,7 @@ __all__ = [
     "Stein",
     "TracedFit",
     "compare_svgd",
+    "empirical_bayes",
     "finite_population",
     "kernel_gradient_discrepancy",
     "load",

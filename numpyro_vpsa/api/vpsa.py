@@ -1,5 +1,7 @@
 """The entry point."""
 
+import copy
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,11 +23,11 @@ from ..core.problem import Problem
 from ..core.progress import Monitor
 from ..core.solution import Dynamics, Replayed, Seeds
 from ..modelling import lowering, trace
-from ..results import draws, messages
+from ..results import draws, messages, resampling
 from ..results.fit import Fit, Phase
 from ..solvers.adaptive import Adaptive
 from ..solvers.langevin import Langevin
-from . import traced
+from . import learning_rate, traced
 from .mcmc import Kernel
 from .traced import TracedFit
 
@@ -105,7 +107,22 @@ class VPSA(Kernel):
         Raises:
             ConvergenceError: If the checks still fail when the budget is spent.
         """
-        rng_key, problem = require_key(rng_key), self.prepare(args, kwargs)
+        rng_key, model = require_key(rng_key), self._model
+        if not isinstance(model, trace.Transformed) or model.learning_rate != "loo":
+            return self._run(rng_key, args, kwargs)
+
+        def fit_at(rate: float) -> Fit:
+            other = copy.copy(self)
+            other._model = dataclasses.replace(model, learning_rate=rate)
+            fit = other._run(rng_key, args, kwargs)
+            if isinstance(fit, TracedFit):
+                model.rate()
+            return dataclasses.replace(fit, settings=fit.settings | {"learning_rate": rate})
+
+        return learning_rate.best_fit(fit_at, lambda fit: resampling.held_out(fit).without.sum())
+
+    def _run(self, rng_key: jax.Array, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fit:
+        problem = self.prepare(args, kwargs)
         total = self.num_chains * self.num_samples
         require_memory(
             f"num_chains × num_samples = {total:,} draws", total * problem.bytes_per_draw

@@ -26,16 +26,21 @@ def empirical_field(target: Target, points: Array, batch_key: Array = _NO_BATCH)
         field = field._replace(landmarks=points[None], weights=weights, chunks=jnp.int32(1))
     if not field.mean.size:
         return field
-    # Each sweep settles one more level of nested means, and then of their duals.
+    field = empirical_means(target, field, points)
     for _ in range(target.nesting):
+        duals = jax.vmap(target.dual, (0, None))(points if target.coupled else points[:1], field)
+        field = field._replace(dual=duals.mean(0))
+    return field
+
+
+def empirical_means(target: Target, field: Field, points: Array) -> Field:
+    """``field`` with the means of those points. Each sweep settles one more level of nesting."""
+    for _ in range(target.nesting if field.mean.size else 0):
         features = jax.vmap(target.features, (0, None))(points, field)
         field = field._replace(mean=jnp.where(target.is_log, 1.0, features.mean(0)))
         if target.layout.log_means:
             logs = jax.nn.logsumexp(features, 0) - np.log(len(points))
             field = field._replace(offset=jnp.where(target.is_log, logs, 0.0))
-    for _ in range(target.nesting):
-        duals = jax.vmap(target.dual, (0, None))(points if target.coupled else points[:1], field)
-        field = field._replace(dual=duals.mean(0))
     return field
 
 

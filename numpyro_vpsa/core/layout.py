@@ -57,6 +57,15 @@ class Plates(NamedTuple):
     event_dim: int | None  # a deterministic site does not say
 
 
+class Population(NamedTuple):
+    """The units of a hierarchical model, of which the particle is one."""
+
+    plate: str
+    count: int
+    axes: tuple[tuple[str, int], ...]  # of the units, in each site that the particle has
+    decentred: tuple[tuple[str, ...], ...]  # sites that were put in non-centred form, by round
+
+
 @dataclass(frozen=True)
 class Layout:
     """The structure of a model, apart from its data."""
@@ -70,6 +79,7 @@ class Layout:
     angles: tuple[str, ...] = ()  # latents that move on the circle
     enumerated: tuple[str, ...] = ()
     plates: tuple[Plates, ...] = ()
+    population: Population | None = None
 
     @property
     def enumeration_dim(self) -> int | None:

@@ -59,7 +59,14 @@ class Problem:
 
     def starting_at(self, position: np.ndarray) -> "Problem":
         """The same problem, with every particle starting at one flat position."""
-        outputs = {CENTRE: position.astype(self.target.dtype), SPREAD: np.zeros(position.size)}
+        return self.starting_around(position, np.zeros(position.size))
+
+    def starting_around(self, centre: np.ndarray, spread: np.ndarray) -> "Problem":
+        """The same problem, with particles dispersed about a flat position."""
+        outputs = {
+            CENTRE: centre.astype(self.target.dtype),
+            SPREAD: spread.astype(self.target.dtype),
+        }
         start = stage(lambda *_: outputs, KEY, vector(self.target.layout.params.size))
         return dataclasses.replace(self, start=start)
 
@@ -135,6 +142,13 @@ class Problem:
         """What the model's ``mean_field`` calls return, packed."""
         logs = self.target.layout.log_means
         return np.asarray(_means(self.target, field) if logs else field.mean)
+
+    def start_location(self) -> tuple[np.ndarray, np.ndarray]:
+        """A centre of the starting points, and their spread, or 1 where they have none."""
+        centre, spread = jax.device_get(
+            _locations(self.start, np.zeros((1, 2), np.uint32), self.target.params)
+        )
+        return centre[0], np.where(spread[0] > 0, spread[0], 1)
 
     def starting_points(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Points from the init strategy, or by default dispersed widely enough to find modes."""

@@ -65,6 +65,7 @@ class Target:
     program: Program
     temperature: float
     params: np.ndarray  # where the learnt params start
+    learning_rate: float  # the weight on the data, which the params' errors leave out
     layout: Layout = dataclasses.field(metadata={"static": True})
     # Halves the cost of pairs. The default dynamics sets it once it has checked it.
     symmetric: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -195,6 +196,16 @@ class Target:
             wrap=transparent,
         )[1]
 
+    def param_slope(self, x: Array, field: Field) -> jax.Array:
+        """``∂e/∂params``, with the terms of ``U`` that exert no force."""
+        sites = self.outputs(Kind.ENERGY)
+        return self._derive(field.params, lambda p: (x, field._replace(params=p)), sites)[1]
+
+    def pair_field(self, x: Array, field: Field) -> jax.Array:
+        """``Σⱼ aⱼ W(x, zⱼ)``."""
+        add = lambda chunk, total: total + self._chunk(x, field, chunk)  # noqa: E731
+        return jax.lax.fori_loop(0, field.chunks, add, jnp.zeros(()))
+
     def linear(self, features: jax.Array, field: Field) -> jax.Array:
         """Features in the units of ``field.mean``."""
         if not self.layout.log_means:
@@ -231,9 +242,7 @@ class Target:
 
         def add_chunk(chunk: jax.Array, total: Any) -> Any:
             def pairs(argument: Array) -> jax.Array:
-                x, field = place(argument)
-                energies = jax.vmap(lambda z: self.pair(x, z, field))(field.landmarks[chunk])
-                return jnp.sum(field.weights[chunk] * energies)
+                return self._chunk(*place(argument), chunk)
 
             return jax.tree.map(jnp.add, total, jax.value_and_grad(wrap(pairs))(argument))
 
@@ -241,6 +250,10 @@ class Target:
         if not self.layout.pairs:
             return total
         return jax.lax.fori_loop(0, field.chunks, add_chunk, total)
+
+    def _chunk(self, x: Array, field: Field, chunk: jax.Array) -> jax.Array:
+        energies = jax.vmap(lambda z: self.pair(x, z, field))(field.landmarks[chunk])
+        return jnp.sum(field.weights[chunk] * energies)
 
     def _unwarped(self, x: Array) -> Array:
         return x if self.warp is None else self.warp(x)

@@ -26,13 +26,13 @@ def from_model(call: Call, temperature: float, strategy: Callable[..., Any] | No
     """Trace a model on its arguments."""
 
     def lower(call: Call) -> Problem:
-        layout, start = survey(call, strategy)
+        layout, start, rate = survey(call, strategy)
         program, params = _lower(call, layout), None
         if layout.params.size:
             with jax.ensure_compile_time_eval():
                 params = _initial_params(start)
             start = stage(partial(_start, call, strategy, layout), KEY, vector(layout.params.size))
-        return Problem(call, _target(program, temperature, layout, params), start, strategy)
+        return Problem(call, _target(program, temperature, layout, params, rate), start, strategy)
 
     return data.as_given_or_as_arrays(lower, call)
 
@@ -115,9 +115,9 @@ def unconstrained(problem: Problem, samples: Mapping[str, Any], source: str) -> 
     return jax.jit(jax.vmap(one))(values) if values else one({})
 
 
-def survey(call: Call, strategy: Callable[..., Any] | None = None) -> tuple[Layout, Program]:
-    """Find a model's layout, and a program from a key to μ₀ at the params' initial values."""
-    layouts = []
+def survey(call: Call, strategy: Callable[..., Any] | None = None) -> tuple[Layout, Program, float]:
+    """Find a model's layout, a program from a key to μ₀ at the initial params, and its learning rate."""
+    layouts, notes = [], {}
 
     def start(key: jax.Array, _: jax.Array) -> dict[Any, jax.Array]:
         run = trace.run_from(call, _instance(strategy), key)
@@ -127,10 +127,11 @@ def survey(call: Call, strategy: Callable[..., Any] | None = None) -> tuple[Layo
             misuse.require_learnable(run)
             params = _unconstrained(run, sites.is_param)
         layouts.append(_layout(run, params))
+        notes.update(run.notes)
         return _location(run, layouts[0], strategy) | {_PARAMS: layouts[0].params.pack(params)}
 
     program = stage(start, KEY, vector(0))
-    return layouts[0], program
+    return layouts[0], program, notes.get("learning_rate", 1.0)
 
 
 def _start(call: Call, strategy: Any, layout: Layout, key: Any, params: Any) -> dict[Any, Any]:
@@ -239,11 +240,12 @@ def _stage_terms(terms: Callable[..., dict[Any, Any]], layout: Layout) -> Progra
     return stage(terms, x, m, x, m, KEY, vector(layout.params.size))
 
 
-def _target(program: Program, temperature: float, layout: Layout, params: Any = None) -> Target:
+def _target(
+    program: Program, temperature: float, layout: Layout, params: Any = None, rate: float = 1.0
+) -> Target:
     real = program.scalars.dtype
-    return Target(
-        program, real.type(temperature), np.zeros(0, real) if params is None else params, layout
-    )
+    params = np.zeros(0, real) if params is None else params
+    return Target(program, real.type(temperature), params, real.type(rate), layout)
 
 
 def _layout(run: Run, params: dict[str, jax.Array]) -> Layout:
@@ -272,4 +274,5 @@ def _layout(run: Run, params: dict[str, jax.Array]) -> Layout:
         angles=names(lambda site: site.get("infer", {}).get(sites.PERIODIC)),
         enumerated=names(sites.is_discrete_latent),
         plates=tuple(plates),
+        population=run.notes.get("population"),
     )

@@ -13,13 +13,13 @@ from ..core.arguments import require_number
 from . import misuse, mmd
 from .primitives import mean_field
 from .sites import Site, is_latent, is_observation, is_predicted, plates_of
-from .trace import Observations, Transformed
+from .trace import Observations, Transformed, note
 
 
 def predictively_oriented(
     model: Callable[..., Any],
     score: str = "log",
-    learning_rate: float = 1.0,
+    learning_rate: float | str = 1.0,
     bandwidth: float | None = None,
     unit: str | None = None,
 ) -> "PredictiveModel":
@@ -32,7 +32,8 @@ def predictively_oriented(
         model: A NumPyro model. A ``factor`` counts as part of its prior.
         score: ``"log"`` for ``S = −log ∫ p_θ(y) dQ``, or ``"mmd"`` for the squared maximum
             mean discrepancy between ``P_Q`` and a point mass at ``y``.
-        learning_rate: The weight of the data against the prior.
+        learning_rate: The weight of the data against the prior. Under the log score, ``"loo"``
+            chooses it by ``Fit.loo``.
         bandwidth: Of the MMD kernel ``exp(−|y − y′|² / (2 bandwidth²))``. By default it is
             the median distance between observations.
         unit: A plate, of which each index is one observation across all its sites. By
@@ -49,9 +50,15 @@ def predictively_oriented(
             "unit= needs score='log'. For the MMD, make the unit an event with to_event."
         )
     bandwidth = None if bandwidth is None else require_number("bandwidth", bandwidth)
-    return PredictiveModel(
-        model, score, require_number("learning_rate", learning_rate), bandwidth, unit
-    )
+    if isinstance(rate := require_learning_rate(learning_rate), str) and score != "log":
+        raise ValueError("learning_rate='loo' needs score='log'.")
+    return PredictiveModel(model, rate, score, bandwidth, unit)
+
+
+def require_learning_rate(value: Any) -> float | str:
+    if isinstance(value, str) and value != "loo":
+        raise ValueError(f"learning_rate must be a positive number or 'loo', but is {value!r}.")
+    return value if isinstance(value, str) else require_number("learning_rate", value)
 
 
 @dataclass(frozen=True)
@@ -132,7 +139,6 @@ class PredictiveModel(Transformed):
     """What ``predictively_oriented`` returns: a model built on the mean-field primitives."""
 
     score: str
-    learning_rate: float
     bandwidth: float | None
     unit: str | None
 
@@ -144,7 +150,8 @@ class PredictiveModel(Transformed):
             self._add_log_score(seen.observed)
         else:
             for site in seen.observed.values():
-                mmd.add_score(site, self.learning_rate, self.bandwidth)
+                mmd.add_score(site, self.rate().item(), self.bandwidth)
+        note(learning_rate=self.learning_rate)
         return result
 
     def _add_log_score(self, sites: dict[str, Site]) -> None:
@@ -155,7 +162,7 @@ class PredictiveModel(Transformed):
         for name, values in scores.items():
             scale = sites[name]["scale"] if name in sites else None
             density = mean_field(f"{name}_log_density", values, log=True)
-            weight = self.learning_rate * (1.0 if scale is None else scale)
+            weight = self.rate() * (1.0 if scale is None else scale)
             numpyro.factor(f"{name}_score", jnp.sum(weight * density))
 
     def _refuse_misuse(self, seen: _Observations) -> None:

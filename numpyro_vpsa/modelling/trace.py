@@ -31,6 +31,16 @@ class Transformed:
     """A model that is built on another, whose sites it has to see as the user meant them."""
 
     model: Callable[..., Any]
+    learning_rate: float | str
+
+    def rate(self) -> np.ndarray:
+        """As an array, so that a new one needs no compilation."""
+        if isinstance(self.learning_rate, str):
+            raise ValueError(
+                "learning_rate='loo' takes several fits, so it needs VPSA(model).run outside jit, "
+                "with any handlers inside the transform. Otherwise give it a number."
+            )
+        return np.array([self.learning_rate])
 
 
 @dataclass(frozen=True)
@@ -105,6 +115,7 @@ class Population(Observations):
         self.fields: dict[str, Site] = {}
         self.pairs: dict[str, Site] = {}
         self.names: set[str] = set()
+        self.notes: dict[str, Any] = {}
         super().__enter__()
         return self
 
@@ -113,7 +124,9 @@ class Population(Observations):
         kind, name = msg["type"], msg.get("name", "")
         if kind in ("plate", "noise_key") and self.batch_key is not None:
             msg["kwargs"]["rng_key"] = jax.random.fold_in(self.batch_key, zlib.crc32(name.encode()))
-        if kind == "noise_key" or "probe" in msg:
+        if kind == "note":
+            self.notes |= msg["value"]
+        if kind in ("noise_key", "note") or "probe" in msg:
             msg["stop"] = True
         elif kind in ("sample", "deterministic", "mean_field"):
             if name in self.names:
@@ -153,6 +166,11 @@ class _Drawing(Messenger):
             self.key, msg["kwargs"]["rng_key"] = jax.random.split(self.key)
 
 
+def note(**facts: Any) -> None:
+    """Tell the adapter what a transform knows of its model."""
+    apply_stack({"type": "note", "name": "", "value": facts})
+
+
 def noise_key(name: str) -> jax.Array:
     """A key for a site's simulations: the paper's ξ, which all particles share."""
     message = {
@@ -171,6 +189,7 @@ class Run(NamedTuple):
     fields: dict[str, Site]
     pairs: dict[str, Site]
     log_probs: dict[str, jax.Array]
+    notes: dict[str, Any]
 
 
 def run_from(
@@ -212,7 +231,7 @@ def run_at(
             whole = handlers.trace(funsor.enum(funsor.config_enumerate(model), enumeration_dim))
             total, scored = funsor.log_density(whole, (), {}, {})
             log_probs, seen = {"the enumerated model": total}, whole.trace | scored
-    return Run(seen, population.fields, population.pairs, log_probs)
+    return Run(seen, population.fields, population.pairs, log_probs, population.notes)
 
 
 def run_forward(
@@ -286,7 +305,7 @@ def unconstrain(call: Call, values: Values, shapes: Values, source: str) -> dict
 def _traced(model: Callable[..., Any], population: Population) -> Run:
     with isolated():
         seen = handlers.trace(model).get_trace()
-    return Run(seen, population.fields, population.pairs, {})
+    return Run(seen, population.fields, population.pairs, {}, population.notes)
 
 
 def _placed(model: Callable[..., Any], unconstrained: Values, constrained: Values) -> Any:

@@ -12,8 +12,10 @@ from ..core.layout import Plates
 from ..core.target import Kind
 from . import predict
 from .record import Record
+from .resampling import HeldOut
 
 _SAMPLE_DIMS = ["chain", "draw"]
+_GOOD_K = 0.7  # ArviZ's own limit, which its record has to have
 _ABOUT_DATA = ("observed_data", "log_likelihood", "posterior_predictive")
 _FIXED = ("observed_data", "constant_data")  # groups without the sample dimensions
 
@@ -61,6 +63,36 @@ def convert(
         attrs |= {"log_evidence": -value} if fit.has_evidence else {}
     present = problem.constants(Kind.PRESENT, fit.paths[0].field) if observed else {}
     return build(groups, layout.plates, attrs | fit.settings, coords, dims, present)
+
+
+def elpd(held_out: HeldOut, draws: int) -> Any:
+    """ArviZ's record of a leave-one-out estimate. No importance ratio is smoothed, so k is NaN."""
+    import arviz
+    import xarray
+
+    logs = held_out.without
+    pointwise, shapes = (
+        xarray.DataArray(v, {"unit": range(len(v))}) for v in (logs, np.nan * logs)
+    )
+    total, error = logs.sum(), np.sqrt(len(logs) * logs.var())
+    shared = {"n_samples": draws, "n_data_points": len(logs), "warning": held_out.doubtful}
+    freedom = held_out.within.sum() - total
+    if arviz.__version__.startswith("0."):
+        entries = {"elpd_loo": total, "se": error, "p_loo": freedom} | shared
+        entries |= {"loo_i": pointwise, "pareto_k": shapes, "scale": "log", "good_k": _GOOD_K}
+        return arviz.ELPDData(list(entries.values()), list(entries))
+    from arviz_stats.utils import ELPDDataLOO
+
+    return ELPDDataLOO(
+        elpd=total,
+        se=error,
+        p=freedom,
+        scale="log",
+        good_k=_GOOD_K,
+        elpd_i=pointwise,
+        pareto_k=shapes,
+        **shared,
+    )
 
 
 def build(

@@ -23,8 +23,9 @@ from ..core.arrays import Arrays, stack
 from ..core.problem import Call
 from ..core.target import Kind
 from ..modelling import lowering, trace
-from . import arviz, draws, plots, predict, storage, summary
+from . import arviz, draws, plots, predict, resampling, storage, summary, units
 from .record import Record
+from .resampling import Bootstrap
 
 _PHASE_DRAWS = 4096  # of a fit's own phase, which is enough to start from it
 
@@ -180,12 +181,13 @@ class Fit(Record):
         samples = {
             n: v for n, v in self.samples.items() if n in latents or not exclude_deterministic
         }
-        return summary.summarise(samples, self.checks, prob)
+        return summary.summarise(samples, self.checks, prob, self.problem.target.layout.population)
 
     @_as_fitted
     def print_summary(self, prob: float = 0.9, exclude_deterministic: bool = True) -> None:
         """Print the summary and the checks."""
-        print(f"{self!r}\n\n{summary.format_summary(self.summary(prob, exclude_deterministic))}\n")
+        whole = exclude_deterministic and not self.problem.target.layout.population
+        print(f"{self!r}\n\n{summary.format_sites(self, self.summary(prob, whole))}\n")
         print(summary.format_checks(self))
 
     def plot_diagnostics(self) -> Any:
@@ -228,24 +230,64 @@ class Fit(Record):
         """Run the model at new arguments once per draw, as ``Predictive`` does.
 
         Returns every observable and deterministic site. Mean fields are recomputed at the
-        new arguments over each chain's population, and returned too.
+        new arguments over each chain's population, and returned too. Under ``empirical_bayes``
+        every unit is a new one from the population; ``unit_draws`` follows particular units.
         """
         rng = generator(key_words(require_key(rng_key)), Purpose.PREDICTIONS)
         return predict.predict(self, rng, args, kwargs)
 
     @_on_device
     def log_predictive_density(self, *args: Any, **kwargs: Any) -> dict[str, jax.Array]:
-        """``log E p(yᵢ | x)`` for each held-out observation, by observed site."""
+        """``log E p(yᵢ | x)`` for each held-out observation by site, or for each held-out unit."""
         return predict.log_predictive_density(self, args, kwargs)
 
     @_as_fitted
     def unit_posteriors(self, prob: float = 0.9) -> dict[str, Arrays]:
         """Each unit's own posterior, ``p(θ | yᵢ) ∝ p(yᵢ | θ) Q(θ)``, under the log score.
 
-        Returns, for each latent, its ``mean``, ``sd``, and central interval ``lower`` to
+        Returns, for each latent and deterministic site, its ``mean``, ``sd``, and central interval ``lower`` to
         ``upper``. The leading axes run over the units.
         """
         return predict.unit_posteriors(self, prob)
+
+    @_on_device
+    def unit_draws(self, rng_key: jax.Array, *args: Any, **kwargs: Any) -> dict[str, jax.Array]:
+        """Under ``empirical_bayes``, draws of the original model's sites, ready for ``Predictive``.
+
+        Each unit is drawn from its own posterior, and the shared sites are at their estimates.
+        With arguments, the units are those that they describe; without, the fitted ones.
+        """
+        rng = generator(key_words(require_key(rng_key)), Purpose.PREDICTIONS)
+        return units.unit_draws(self, rng, args, kwargs)
+
+    @_as_fitted
+    def loo(self) -> Any:
+        """Each unit's log density under the fit without it, as ArviZ's ``ELPDData``.
+
+        ``az.compare`` takes a dict of these. It needs ``empirical_bayes``, or the log score of
+        ``predictively_oriented``. Its ``warning`` says that few particles cover some unit.
+        """
+        return arviz.elpd(resampling.held_out(self), self.positions[..., 0].size)
+
+    @_as_fitted
+    def bootstrap(self, rng_key: jax.Array, num_replicates: int = 200) -> Bootstrap:
+        """Refit to units drawn with replacement, for the sampling uncertainty of anything."""
+        words = key_words(require_key(rng_key))
+        return resampling.bootstrap(self, words, require_count("num_replicates", num_replicates))
+
+    @_as_fitted
+    def plot_population(self, max_panels: int = 12) -> Any:
+        """Under ``empirical_bayes``, plot the population, its base law and the units' estimates."""
+        means = {name: site["mean"] for name, site in self.unit_posteriors().items()}
+        base = units.base_law(self, generator(key_words(self.rng_key), Purpose.COMPARISON))
+        return plots.population(
+            self.get_samples(), base, means, require_count("max_panels", max_panels)
+        )
+
+    @property
+    def learning_rate(self) -> float:
+        """The weight on the data that the fit used, which ``learning_rate="loo"`` has chosen."""
+        return float(self.settings.get("learning_rate", self.problem.target.learning_rate))
 
     @_as_fitted
     def starting_from(self, init: Callable[[jax.Array], dict[str, Any]]) -> "Fit":

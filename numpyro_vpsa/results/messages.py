@@ -33,6 +33,11 @@ _MESSAGES = {
         "The law is still drifting in {where}. Check that every latent has a proper prior, or "
         "start nearer to the target with init_strategy."
     ),
+    Cause.FLAT_PROFILE: (
+        "The free energy has no minimum in the shared value {site!r}, so the data do not identify "
+        "it. A noise scale needs several rows for each unit, or the population takes its place. "
+        "Fix that value, or give it a firmer prior."
+    ),
     Cause.FREE_ENERGIES: (
         "Independent clouds differ in free energy (sd {value:.2g}, where {limit:.2g} is allowed), "
         "so some missed wells that others found. Raise num_samples for larger clouds, or raise "
@@ -102,6 +107,10 @@ _MESSAGES = {
         "likelihood heavier tails."
     ),
     Cause.UNFINISHED: "Tempering reached {value:.2g} of full strength, and was not yet verified.",
+    Cause.UNLEARNT: (
+        "The shared value {site!r} has not settled: it may be off by {value:.2g} standard errors, "
+        "where {limit:.2g} is allowed. Give it a firmer prior, or lower the learning rate."
+    ),
     Cause.UNSTABLE: (
         "The field is at a saddle of the free energy (curvature {value:.2g}), as near a phase "
         "transition. Change the temperature a little."

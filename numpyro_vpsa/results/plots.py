@@ -12,6 +12,7 @@ from .record import Record
 _PANEL = 3.6, 3.0  # inches
 _COLUMNS = 4  # of panels
 _SHOWN = 0.002, 0.998  # the quantiles that a histogram spans, so that outliers do not squash it
+_BULK = 0.02, 0.98  # likewise, where a base law may be far wider than the population
 
 
 class _Panel(NamedTuple):
@@ -57,29 +58,44 @@ def diagnostics(fit: Record) -> Any:
 
 def marginals(samples: dict[str, dict[str, Any]], sites: list[str], max_panels: int) -> Any:
     """Overlaid histograms of the first coordinates, from each method's draws."""
+    labelled = {method.upper(): values for method, values in samples.items()}
+    figure, panels = _histograms(labelled, sites, max_panels, _SHOWN)
+    panels[0][0].legend()
+    return figure
+
+
+def population(
+    draws: dict[str, Any], base: dict[str, Any], estimates: dict[str, Any], max_panels: int
+) -> Any:
+    """The fitted law of each coordinate over its base law, with a tick for each unit."""
+    sites = [name for name in draws if name in estimates]
+    figure, panels = _histograms({"base law": base, "population": draws}, sites, max_panels, _BULK)
+    for ax, name, index in panels:
+        ticks = estimates[name][:, *index]
+        ax.plot(
+            ticks, 0 * ticks, "k|", markersize=12, clip_on=False, label="units' posterior means"
+        )
+    panels[0][0].legend(fontsize="small")
+    return figure
+
+
+def _histograms(
+    samples: dict[str, dict[str, Any]], sites: list[str], max_panels: int, span: tuple[float, float]
+) -> tuple[Any, list[tuple[Any, str, tuple[int, ...]]]]:
     first = next(iter(samples.values()))
     indices = ((name, index) for name in sites for index in np.ndindex(first[name].shape[1:]))
     entries = list(islice(indices, max_panels))
     figure, axes = _grid(len(entries), _COLUMNS)
     for ax, (name, index) in zip(axes, entries, strict=True):
-        draws = {method: np.asarray(values[name])[:, *index] for method, values in samples.items()}
-        finite = {method: values[np.isfinite(values)] for method, values in draws.items()}
-        ends = np.concatenate([np.quantile(v, _SHOWN) for v in finite.values() if v.size])
-        for method, values in finite.items():
-            if values.size:
-                bins = int(np.clip(1.5 * np.sqrt(values.size), 10, 50))
-                ax.hist(
-                    values,
-                    bins,
-                    range=(ends.min(), ends.max()),
-                    density=True,
-                    alpha=0.5,
-                    label=method.upper(),
-                )
+        draws = {label: np.asarray(values[name])[:, *index] for label, values in samples.items()}
+        finite = {label: v[np.isfinite(v)] for label, v in draws.items() if np.isfinite(v).any()}
+        ends = np.concatenate([np.quantile(values, span) for values in finite.values()])
+        for label, values in finite.items():
+            bins = int(np.clip(1.5 * np.sqrt(values.size), 10, 50))
+            ax.hist(values, bins, (ends.min(), ends.max()), density=True, alpha=0.5, label=label)
         ax.set_xlabel(summary.label(name, index), parse_math=False)
     axes[0].set_ylabel("density")
-    axes[0].legend()
-    return figure
+    return figure, [(ax, *entry) for ax, entry in zip(axes, entries, strict=True)]
 
 
 def _grid(count: int, columns: int) -> tuple[Any, list[Any]]:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from ..core import replay
-from ..core.arguments import require_memory
+from ..core.arguments import Purpose, generator, key_words, require_memory
 from ..core.arrays import KEY, Arrays, stack, vector
 from ..core.empirical import features_in_blocks
 from ..core.field import Field
@@ -20,6 +20,7 @@ from ..core.program import Program, jit_quickly, stage
 from ..core.target import Kind
 from ..modelling import data, misuse, sites, trace
 from ..modelling.scores import PredictiveModel, Units
+from . import units
 from .record import Record
 from .summary import require_probability
 
@@ -146,6 +147,8 @@ def predict(
     redraw: bool = False,
 ) -> Arrays:
     """One forward run per draw."""
+    if units.is_mixed(fit):
+        return units.predict(fit, rng, args, kwargs, redraw)
     forward, chains = _Forward(fit, args, kwargs, redraw=redraw), []
     count = fit.positions.shape[0] * fit.positions.shape[1]
     size = forward.program.size(forward.program.outputs(Kind.VALUE)) + 4 * forward.means.size
@@ -172,6 +175,10 @@ def replicated_data(fit: Record, rng: np.random.Generator) -> Arrays:
 
 def log_predictive_density(fit: Record, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arrays:
     """The log of each observation's likelihood, averaged over all draws."""
+    if population := fit.problem.target.layout.population:
+        rng = generator(key_words(fit.rng_key), Purpose.PREDICTIONS)
+        found = units.posteriors(fit, rng, args, kwargs, 1).log_density
+        return {population.plate: found.astype(fit.positions.dtype)}
     _require_pointwise(fit)
     forward, count = _Forward(fit, args, kwargs, scoring=True), 0
     totals: Arrays = {}
@@ -210,10 +217,12 @@ def pointwise_log_likelihood(fit: Record) -> Arrays:
 def unit_posteriors(fit: Record, prob: float) -> dict[str, Arrays]:
     """Reweight the draws by each unit's likelihood."""
     require_probability(prob)
+    if units.is_mixed(fit):
+        return _mixed_posteriors(fit, prob)
     call = fit.problem.call
     if call is None or not isinstance(call.model, PredictiveModel) or call.model.score != "log":
         raise ValueError(
-            "unit_posteriors needs a fit of predictively_oriented(model, score='log')."
+            "unit_posteriors needs a fit of empirical_bayes or predictively_oriented(score='log')."
         )
     forward = _Forward(fit, call.args, dict(call.kwargs), scoring=True)
     if len(groups := forward.program.outputs(Kind.LIKELIHOOD)) != 1:
@@ -222,18 +231,42 @@ def unit_posteriors(fit: Record, prob: float) -> dict[str, Arrays]:
     positions = fit.positions.reshape(-1, fit.positions.shape[2])
     field = next(forward.chains())[1]
     (scores,) = replay.join(forward.blocks(Kind.LIKELIHOOD, positions, field)).values()
-    units, scores = scores.shape[1:], scores.reshape(len(positions), -1)
-    results = {}
-    for name in fit.problem.target.layout.latents.names:
-        shape = fit.samples[name].shape[2:]
-        values = fit.samples[name].reshape(len(positions), -1).astype(float)
+    shape, scores = scores.shape[1:], scores.reshape(len(positions), -1)
+    layout, results = fit.problem.target.layout, {}
+    plates = {site.site: {frame[0] for frame in site.frames} for site in layout.plates}
+    data_plates = set().union(
+        *(plates.get(name, ()) for name in forward.units.sites if name in fit.problem.observed())
+    )
+    for name, values in fit.samples.items():
+        event, values = values.shape[2:], values.reshape(len(positions), -1).astype(float)
+        if own := name not in layout.latents.names and bool(plates.get(name, set()) & data_plates):
+            # It has an entry for each unit, of which a unit's posterior needs only its own.
+            if event[: len(shape)] != shape:
+                continue
+            event, values = event[len(shape) :], values.reshape(*scores.shape, -1)
         parts = [
-            _weighted(values, softmax(scores[:, i : i + _UNITS_AT_ONCE].astype(float), 0), prob)
-            for i in range(0, scores.shape[1], _UNITS_AT_ONCE)
+            _weighted(
+                values[:, i] if own else values,
+                softmax(scores[:, i : i + step].astype(float), 0),
+                prob,
+            )
+            for step in [1 if own else _UNITS_AT_ONCE]
+            for i in range(0, scores.shape[1], step)
         ]
         results[name] = {
-            key: rows.reshape(units + shape) for key, rows in replay.join(parts).items()
+            key: rows.reshape(shape + event) for key, rows in replay.join(parts).items()
         }
+    return results
+
+
+def _mixed_posteriors(fit: Record, prob: float) -> dict[str, Arrays]:
+    drawn = units.unit_draws(fit, generator(key_words(fit.rng_key), Purpose.PREDICTIONS), (), {})
+    axes, results = units.unit_axes(fit), {}
+    for name in [name for name in drawn if name not in fit.problem.target.layout.params.names]:
+        rows = drawn[name].astype(float)
+        rows = np.moveaxis(rows, 1 + axes[name], 1) if name in axes else rows
+        lower, upper = np.quantile(rows, [(1 - prob) / 2, (1 + prob) / 2], 0)
+        results[name] = {"mean": rows.mean(0), "sd": rows.std(0), "lower": lower, "upper": upper}
     return results
 
 

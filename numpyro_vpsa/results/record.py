@@ -40,16 +40,17 @@ class Record:
 
     def shared_values(self) -> Arrays:
         """The learnt params on their own scales, at the mean of the chains' estimates."""
-        return self.problem.params_at(self._pooled_params())
+        return self.problem.params_at(self.pooled_params())
 
     def shared_errors(self) -> Arrays:
         """Their standard errors, by the delta method."""
-        centre = self._pooled_params()
+        centre = self.pooled_params()
         known = [report.covariance for report in self.checks if len(report.covariance)]
         covariance = np.mean(known, 0) if known else np.full((len(centre),) * 2, np.nan)
         return self.problem.param_errors(centre, covariance)
 
-    def _pooled_params(self) -> np.ndarray:
+    def pooled_params(self) -> np.ndarray:
+        """The mean of the chains' unconstrained params."""
         return np.mean([path.field.params for path in self.paths], 0)
 
     def pooled_free_energy(self) -> tuple[float, float]:

@@ -21,6 +21,7 @@ from ..core.arrays import Arrays
 from ..core.problem import Call
 from ..core.solution import Report
 from ..modelling import lowering
+from ..modelling.trace import Transformed
 from . import fingerprint, schema
 from .record import Record
 from .schema import FORMAT
@@ -114,6 +115,11 @@ def read(file: BinaryIO, name: str, call: Call, strategy: Any = None) -> dict[st
         x64 = jax.config.jax_enable_x64 or arrays["positions"].dtype == np.float64
         fields = _fields(header, arrays, np.float64 if x64 else np.float32)
         call = dataclasses.replace(call, **header["call"])
+        if isinstance(call.model, Transformed) and call.model.learning_rate == "loo":
+            rate = header["settings"].get("learning_rate", 1.0)
+            call = dataclasses.replace(
+                call, model=dataclasses.replace(call.model, learning_rate=rate)
+            )
         temperature, known = float(header["settings"]["temperature"]), header["strategy"]
         strategy = strategy or _strategy(known, _group(arrays, "strategy"))
         saved = fingerprint.Saved(

@@ -6,6 +6,7 @@ import numpy as np
 from numpyro import diagnostics
 
 from ..core.arrays import Arrays
+from ..core.layout import Population
 from ..core.solution import Report
 from .record import Record
 
@@ -13,7 +14,9 @@ _LEAST_DRAWS = 4  # that NumPyro can split into halves for R-hat
 _PLAIN_NUMBERS = 1e3, 1e7  # the range that prints whole, and shorter than with an exponent
 
 
-def summarise(samples: Arrays, reports: list[Report], prob: float) -> dict[str, Arrays]:
+def summarise(
+    samples: Arrays, reports: list[Report], prob: float, population: Population | None
+) -> dict[str, Arrays]:
     """Summarise sites shaped ``(chains, draws, ...)``."""
     require_probability(prob)
     chains, draws = next(iter(samples.values())).shape[:2]
@@ -33,6 +36,8 @@ def summarise(samples: Arrays, reports: list[Report], prob: float) -> dict[str, 
             # The paths' error was not measured, so only the gaps between chains can show it.
             between = samples[name].mean(1).var(0, ddof=1) / chains if chains > 1 else np.nan
             columns["mcse"] = np.sqrt(np.maximum(independent, between))
+        if population:
+            columns["sampling_error"] = columns["std"] / np.sqrt(population.count)
     return summary
 
 
@@ -41,12 +46,31 @@ def require_probability(prob: float) -> None:
         raise ValueError(f"prob must lie between 0 and 1, but is {prob}.")
 
 
+def format_sites(fit: Record, summary: dict[str, Arrays]) -> str:
+    """The table of the draws, and of the shared values if any were learnt."""
+    population, errors = fit.problem.target.layout.population, fit.shared_errors()
+    parts = [format_summary(summary)]
+    if population:
+        parts = [
+            f"The population of {population.count} units in plate {population.plate!r}, at learning "
+            f"rate {fit.problem.target.learning_rate:.3g}. These sites vary between units:",
+            *parts,
+            "std and the interval describe how units differ. mcse is only the error of computing\n"
+            "the mean. Its error from having these units and no others is at least sampling_error,\n"
+            "and fit.bootstrap measures it.",
+        ]
+    if values := fit.shared_values():
+        shared = {n: {"estimate": v, "standard_error": errors[n]} for n, v in values.items()}
+        parts += [f"Shared by all {'units' if population else 'draws'}:", format_summary(shared)]
+    return "\n\n".join(parts)
+
+
 def format_summary(summary: dict[str, Arrays]) -> str:
     """One row per coordinate."""
     rows = [
         [label(name, index), *(values[index] for values in columns.values())]
         for name, columns in summary.items()
-        for index in np.ndindex(columns["mean"].shape)
+        for index in np.ndindex(next(iter(columns.values())).shape)
     ]
     return format_table(["", *next(iter(summary.values()))], rows)
 

@@ -19,10 +19,11 @@ from ..core.target import Target
 from ..core.warp import Warp, unwarped, warped
 from ..moves.hmc import DIVERGENCE, Hamiltonian, Tuning, Walker
 from . import checks, loop, phases
+from .first_params import first_params, require_identified
 from .groups import LATTICE_LIMIT
+from .learning import finish
 from .loop import Outcome
 from .phases import Branch
-from .refine import refine
 from .roundoff import rounding_noise
 from .start import blank_state, cloud_size, first_state
 from .state import Context, State
@@ -136,7 +137,7 @@ class _Run(NamedTuple):
     def solve(self) -> tuple[list[Outcome], tuple[Minimum, ...]]:
         """A cloud for each chain and any more that judging them needs; and the other phases."""
         self.workers.monitor.phase("finding the modes")
-        (first,) = self.workers.here().map(partial(first_state, self.problem), [self.pilot(0)])
+        (first,) = self.workers.here().map(partial(_first_state, self.problem), [self.pilot(0)])
         target = first.target
         if not target.layout.interacting:
             return self.ordinary(first), ()
@@ -170,7 +171,7 @@ class _Run(NamedTuple):
 
     def ordinary(self, first: State) -> list[Outcome]:
         """Clouds without a field. A neck that one of them has met, all have to be able to enter."""
-        outcomes = self.each([first] * len(self.seeds.chains), [loop.bridge, refine])
+        outcomes = self.each([first] * len(self.seeds.chains), [loop.bridge, finish])
         wary = [state for state, _ in outcomes if state.limits.in_neck]
         if not wary or any(failure for _, failure in outcomes):
             return outcomes
@@ -181,7 +182,7 @@ class _Run(NamedTuple):
             "moves": least.moves,
         }
         unwary = [state._replace(**settings) for state, _ in outcomes if not state.limits.in_neck]
-        again = iter(self.each(unwary, [refine], round_=1))
+        again = iter(self.each(unwary, [finish], round_=1))
         return [outcome if outcome.state.limits.in_neck else next(again) for outcome in outcomes]
 
     def follow(self, origin: State) -> Branch:
@@ -195,11 +196,11 @@ class _Run(NamedTuple):
             return [Outcome(pilot.state, pilot.failure)] * chains
         if clouds_needed(pilot.state) > 1 and not pilot.state.resolution.flat:
             return self.independent(pilot.origin)
-        return self.each([pilot.state] * chains, [refine])
+        return self.each([pilot.state] * chains, [finish])
 
     def independent(self, origin: State) -> list[Outcome]:
         """Clouds that share nothing but their origin."""
-        legs, chains = [loop.bridge, loop.temper, refine], len(self.seeds.chains)
+        legs, chains = [loop.bridge, loop.temper, finish], len(self.seeds.chains)
         outcomes = self.each([origin] * chains, legs)
         if not any(failure for _, failure in outcomes):
             missing = max(clouds_needed(state) for state, _ in outcomes) - chains
@@ -251,6 +252,14 @@ class _Run(NamedTuple):
     def context(self, words: np.ndarray, *purpose: int) -> Context:
         monitor = self.workers.monitor
         return Context(generator(words, *purpose), self.num_samples, monitor.tick, monitor.phase)
+
+
+def _first_state(problem: Problem, context: Context) -> State:
+    if not problem.target.params.size:
+        return first_state(problem, context)
+    state = first_state(problem.with_params(first_params(problem, context)), context)
+    require_identified(state, context)
+    return state
 
 
 def _minimum(state: State, context: Context) -> Minimum:

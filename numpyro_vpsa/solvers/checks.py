@@ -80,6 +80,11 @@ def path_tolerance(num_samples: int) -> float:
     return 1 / (3 * np.sqrt(max(num_samples, _LEAST_SAMPLES)))
 
 
+def param_tolerance(num_samples: int) -> float:
+    """The error that a chain may leave in a param, in standard errors. It adds 0.1% to one."""
+    return 4 * path_tolerance(num_samples)
+
+
 def energy_error(leapfrogs: int) -> float:
     """The error of a trajectory that shows it to be unstable.
 

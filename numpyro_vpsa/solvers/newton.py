@@ -100,11 +100,10 @@ def solve(newton: Newton, response: Response, residuals: np.ndarray, flat: int) 
     damping = max(1.0, newton.tail)
     residuals = residuals.T.copy()
     residuals[response.ramps] *= damping
+    if newton.values[0] >= ATTRACTION:
+        return Steps(follow(newton, response, residuals))
     plain = response.direct(residuals)
     drive = newton.loadings @ plain[response.columns]
-    if newton.values[0] >= ATTRACTION:
-        answer = np.linalg.solve(damping * np.eye(len(drive)) + newton.feedback, drive)
-        return Steps((plain - newton.pushes @ answer) / damping)
     values, vectors = np.linalg.eig(newton.feedback)
     drives, gaps = np.linalg.solve(vectors, drive), damping + values
     soft, means = values.real < ATTRACTION, np.abs(drives.mean(1))
@@ -126,6 +125,15 @@ def solve(newton: Newton, response: Response, residuals: np.ndarray, flat: int) 
     answer = (vectors @ answers).real
     flatness = float(limits[is_flat & ~known].max(initial=0))
     return Steps((plain - newton.pushes @ answer) / damping, int(is_flat.sum()), flatness)
+
+
+def follow(newton: Newton, response: Response, residuals: np.ndarray) -> np.ndarray:
+    """How the field responds to each column of changes in ``mean s − θ``."""
+    damping, plain = max(1.0, newton.tail), response.direct(residuals)
+    system = damping * np.eye(len(newton.feedback)) + newton.feedback
+    return (
+        plain - newton.pushes @ np.linalg.solve(system, newton.loadings @ plain[response.columns])
+    ) / damping
 
 
 def _project(response: Response, pool: Pool, rank: int, rng: np.random.Generator) -> Newton:

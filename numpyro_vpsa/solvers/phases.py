@@ -17,8 +17,8 @@ from ..core.solution import Cause, Finding
 from ..moves.hmc import Walker
 from ..moves.jumps import spread_out
 from . import checks, landmarks, loop, start, tempered
+from .learning import finish
 from .loop import Outcome
-from .refine import refine
 from .response import COLUMNS, feed_forward
 from .state import Context, State
 
@@ -69,7 +69,7 @@ def origin_at(state: State, points: np.ndarray, starts: np.ndarray, context: Con
 def follow(origin: State, context: Context, max_steps: int) -> Branch:
     """The minimum that a start leads to."""
     return Branch(
-        origin, *loop.drive(origin, context, [loop.bridge, loop.temper, refine], max_steps)
+        origin, *loop.drive(origin, context, [loop.bridge, loop.temper, finish], max_steps)
     )
 
 
@@ -91,7 +91,7 @@ def search(
         return Branch(origin, *loop.drive(origin, context, [loop.bridge, loop.temper], budget))
 
     def refined(job: tuple[Branch, Context]) -> Branch:
-        outcome: Outcome = loop.drive(job[0].state, job[1], [refine], max_steps)
+        outcome: Outcome = loop.drive(job[0].state, job[1], [finish], max_steps)
         return Branch(job[0].origin, *outcome)
 
     branches = workers.map(rough, jobs)
@@ -166,7 +166,9 @@ def _same(state: State, known: State, context: Context) -> bool:
 def _field_of(state: State, points: np.ndarray) -> Field:
     """The field of the points' own law, in arrays shaped as the solver's."""
     target, size = state.target, state.field.mean.size
-    field = target.empty_field()._replace(batch_key=state.field.batch_key)
+    field = target.empty_field()._replace(
+        batch_key=state.field.batch_key, params=state.field.params
+    )
     if target.layout.pairs:
         some = points[:: -(-len(points) // landmarks.TILE[0])]
         field = landmarks.with_landmarks(field, some, np.full(len(some), 1 / len(some)))

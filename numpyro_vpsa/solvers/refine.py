@@ -49,7 +49,7 @@ def _verify_moves(state: State, context: Context) -> Stages:
         rounds, wanted = (
             (_NECK_ROUNDS, _NECK_SIZE * size) if state.limits.in_neck else (_ROUNDS, size)
         )
-        if passes >= rounds and _grown(state, wanted, context) == count:
+        if passes >= rounds and grown(state, wanted, context) == count:
             yield _with_evidence(state, context), _lost_mode(state, context)
             return
         yield state, finding or Finding(Cause.UNFINISHED, 1.0)
@@ -58,13 +58,13 @@ def _verify_moves(state: State, context: Context) -> Stages:
         # Particles leave the very points that a reference was fitted to too readily, which both
         # biases the cloud and hides its memory. So the rounds that pass share one reference.
         state = tempered.refitted(state, context) if finding else state
-        count = count if passes < max(rounds - _ROUNDS, 1) else _grown(state, wanted, context)
+        count = count if passes < max(rounds - _ROUNDS, 1) else grown(state, wanted, context)
 
 
 def _refine_field(state: State, context: Context) -> Stages:
     """Take Newton steps on ever larger clouds, until one leaves a small enough error."""
     tolerance, futile = checks.path_tolerance(context.num_samples), 0
-    count = _grown(state, _wanted(state, tolerance), context)
+    count = grown(state, _wanted(state, tolerance), context)
     while futile <= _FUTILE:
         state, trial = tempered.renewed(state, count, context)
         if trial is None:
@@ -82,11 +82,11 @@ def _refine_field(state: State, context: Context) -> Stages:
             return
         yield state, finding
         state, stuck = _adapted(state, mixing, finding)
-        state, grown = (
+        state, larger = (
             tempered.retune(state, trial),
-            _grown(state, _wanted(state, tolerance), context),
+            grown(state, _wanted(state, tolerance), context),
         )
-        count, futile = grown, futile + (stuck and grown == count)
+        count, futile = larger, futile + (stuck and larger == count)
 
 
 def _wanted(state: State, tolerance: float) -> float:
@@ -96,7 +96,8 @@ def _wanted(state: State, tolerance: float) -> float:
     return max(state.cloud.size * _MARGIN**2 * worst**2, least_count(state))
 
 
-def _grown(state: State, wanted: float, context: Context) -> int:
+def grown(state: State, wanted: float, context: Context) -> int:
+    """The next size of cloud on the way to the one that is wanted."""
     room, count = _MOST_FLOATS // state.target.dimension, state.cloud.size
     largest = max(count, min(room, max(_MOST_PARTICLES, context.num_samples)))
     return state.whole_blocks(np.clip(wanted, count, min(_GROWTH * count, largest)))

@@ -85,7 +85,9 @@ class Stein:
             )
         pilot = None
         if self.step_size is None:
-            (pilot,) = Adaptive().solve(problem, Seeds(seeds.shared, seeds.chains[:1]), 1, workers).chains
+            (pilot,) = (
+                Adaptive().solve(problem, Seeds(seeds.shared, seeds.chains[:1]), 1, workers).chains
+            )
         blank = self._blank(problem, pilot)
 
         def chain(rng: np.random.Generator) -> Chain:

@@ -74,7 +74,7 @@ def unblended(state: State, ratios: np.ndarray) -> State:
     if slack(np.log(step)) < 0:
         step = np.exp(brentq(slack, -np.log(4 * np.ptp(finite)), np.log(step), xtol=0.01))
     cloud = state.cloud._replace(log_weight=step * ratios)
-    state = _normalised(state._replace(blend=state.blend - step), cloud)
+    state = normalised(state._replace(blend=state.blend - step), cloud)
     return state if state.target.layout.interacting else state.on_path()
 
 
@@ -183,7 +183,7 @@ def reweighted(state: State, new: Update, context: Context) -> State:
     )
     field, shift, earlier = state.change or (state.field, 0, 0)
     after = after._replace(change=Change(field, shift + new.shift, earlier + tilt))
-    return _normalised(after, cloud_after, efficiency(cloud.log_weight))
+    return normalised(after, cloud_after, efficiency(cloud.log_weight))
 
 
 def refitted(state: State, context: Context, notable: Cloud | None = None) -> State:
@@ -260,7 +260,7 @@ def _log_ratios(walkers: Walker) -> np.ndarray:
     return -walkers.energy.astype(float) - walkers.log_reference
 
 
-def _normalised(state: State, cloud: Cloud, before: float = 1.0) -> State:
+def normalised(state: State, cloud: Cloud, before: float = 1.0) -> State:
     """With a reweighted cloud, whose weights had mean one and the efficiency ``before``."""
     added = max(1 / efficiency(cloud.log_weight) - 1 / before, 0) / cloud.size
     return state._replace(

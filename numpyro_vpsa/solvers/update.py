@@ -37,7 +37,7 @@ class Update(NamedTuple):
 
 def force(state: State, context: Context) -> float:
     """The sd of the tilt that the whole interaction would add to a cloud that feels none."""
-    response, pool = _respond(state._replace(beta=1.0), context)
+    response, pool = responding(state._replace(beta=1.0), context)
     return pool.spread(response.tilt(response.direct(response.residuals.T)).mean(1))
 
 
@@ -47,7 +47,7 @@ def update(state: State, context: Context, settled: bool) -> Update:
     ``settled`` says that the cloud is in equilibrium with a field that barely changes.
     """
     target, cloud, resolution = state.target, state.cloud, state.resolution
-    response, pool = _respond(state, context)
+    response, pool = responding(state, context)
     if not (np.isfinite(response.residuals).all() and np.isfinite(response.responses.sum())):
         raise FloatingPointError
     stein = _controls(state, pool)
@@ -117,7 +117,8 @@ def _within_domain(response: Response, step: np.ndarray, share: float) -> tuple[
     raise FloatingPointError
 
 
-def _respond(state: State, context: Context) -> tuple[Response, Pool]:
+def responding(state: State, context: Context) -> tuple[Response, Pool]:
+    """The cloud's statistics, and the pool that holds them in full."""
     target, cloud, field = state.target, state.cloud, state.field
     wanted = max(_LEAST_POOL, _POOL_EACH * state.resolution.rank) / efficiency(cloud.log_weight)
     if state.attracting:
@@ -172,12 +173,12 @@ def _share(
             tilt, shift, gain = bend, translation, min(gain, reach / size)
     logs = state.cloud.log_weight[pool.rows]
     logs = logs - log_mean_exp(logs)
-    while gain > _LEAST_SHARE and not _can_follow(logs, gain * tilt):
+    while gain > _LEAST_SHARE and not can_follow(logs, gain * tilt):
         gain *= _BACKTRACK
     return gain, shift, tilt
 
 
-def _can_follow(logs: np.ndarray, tilt: np.ndarray) -> bool:
+def can_follow(logs: np.ndarray, tilt: np.ndarray) -> bool:
     """Whether log weights, of mean weight one, keep enough of their particles under a tilt."""
     change = -tilt - log_mean_exp(logs - tilt)
     kept = -log_mean_exp(logs + 2 * change)

@@ -1,0 +1,212 @@
+"""Learn the params: Newton steps on the free energy, between which the law settles again."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.cloud import efficiency, log_mean_exp
+from ..core.field import Field
+from ..core.solution import Cause, Finding
+from . import checks, loop, tempered
+from .loop import Leg, Stages
+from .profile import Profile, corrected, profile, slope_error, slopes
+from .refine import grown, refine
+from .state import Context, State
+from .update import can_follow
+
+_ROUGH = 0.5  # standard errors from the optimum, from where a large cloud is worth its cost
+# The last step, in standard errors and in sd of its tilt. What it leaves is of second order.
+_LAST_STEP, _LAST_TILT = 0.15, 0.15
+_CHANCE = 3.0  # errors of its own, within which a step is noise
+_PATIENCE = 60  # steps; each at least changes the law as far as weights can follow
+_BACKTRACK, _BACKTRACKS = 0.6, 40
+_OVERSHOOT = 0.5  # of the slope along a step, which may have turned by its end
+_MISPREDICTION = 0.5  # of a log mean's value after a step
+_FIRST_TILT = 1.5  # sd of the largest tilt that is even tried
+_FLATTEST = 1e-7  # of the largest scaled curvature, below which one is only rounding
+_MARGIN = 1.3  # on the size of cloud that an error calls for
+
+
+class _Newton(NamedTuple):
+    """A step of the params, with its size and its noise in their standard errors."""
+
+    step: np.ndarray
+    size: float
+    noise: float
+    tilt: float  # in sd of the law
+    covariance: np.ndarray | None  # None unless the free energy curves upwards
+    worst: int  # the entry that is furthest from its optimum
+
+
+def finishing(state: State) -> list[Leg]:
+    """The legs that end the path of a cloud at full strength."""
+    if not state.field.params.size:
+        return [refine]
+    if not state.target.layout.interacting:
+        return [_learning([refine], final=True)]
+    rough = [] if state.report.covariance else [_learning([loop.temper], final=False)]
+    return [*rough, _learning([loop.temper, refine], final=True)]
+
+
+def finish(state: State, context: Context) -> Stages:
+    """Refine a cloud, and learn its params if it has any."""
+    return _in_turn(finishing(state), state, context)
+
+
+def _in_turn(legs: Sequence[Leg], state: State, context: Context) -> Stages:
+    for number, leg in enumerate(legs, 1):
+        finding = None
+        for state, finding in leg(state, context):  # noqa: B020
+            if finding or number == len(legs):
+                yield state, finding
+        if finding:
+            return
+
+
+def _learning(settle: Sequence[Leg], final: bool) -> Leg:
+    def leg(state: State, context: Context) -> Stages:
+        goal = checks.param_tolerance(context.num_samples) if final else _ROUGH
+        for turn in range(_PATIENCE):
+            finding = None
+            # A cloud that has just been tempered or refined needs it no second time.
+            legs = settle if turn or not state.target.layout.interacting else settle[1:]
+            for state, finding in _in_turn(legs, state, context):  # noqa: B020
+                if finding:
+                    yield state, finding
+            if finding:
+                return
+            context.announce("learning the params")
+            known = profile(state, context)
+            newton = _newton(known, state.target.learning_rate)
+            state = state.charged(state.field.params.size, state.cloud.size, context)
+            near = newton.size < max(_LAST_STEP if final else _ROUGH, _CHANCE * newton.noise)
+            if near and not final:
+                yield state, None
+                return
+            if (
+                near
+                and newton.noise < goal
+                and newton.tilt < _LAST_TILT
+                and newton.covariance is not None
+            ):
+                state = _displaced(state, known, newton.step, context)[0]
+                yield state.noted(covariance=newton.covariance.tolist()), None
+                return
+            site = state.target.layout.params.owner(newton.worst)
+            cause = Cause.UNLEARNT if newton.covariance is not None else Cause.FLAT_PROFILE
+            yield state, Finding(cause, max(newton.size, newton.noise), goal, site)
+            wanted = (
+                state.cloud.size
+                * _MARGIN
+                * max(
+                    newton.noise / goal,
+                    newton.tilt / _LAST_TILT * (newton.size < _CHANCE * newton.noise),
+                )
+                ** 2
+            )
+            count = grown(state, wanted, context) if near else state.cloud.size
+            state = _stepped(_renewed(state, count, context), known, newton, context)
+
+    return leg
+
+
+def _newton(known: Profile, learning_rate: float) -> _Newton:
+    """Negative curvature is reversed, and a saddle is left by a standard error."""
+    curvature, slope = known.curvature / learning_rate, known.slope / learning_rate
+    if not (np.isfinite(curvature).all() and np.isfinite(slope).all()):
+        raise FloatingPointError
+    scale = 1 / np.sqrt(np.abs(np.diag(curvature)) + np.finfo(np.float32).tiny)
+    values, vectors = np.linalg.eigh(curvature * scale * scale[:, None])
+    sizes = np.maximum(np.abs(values), _FLATTEST * np.abs(values).max() + np.finfo(np.float32).tiny)
+    root = (scale[:, None] * vectors / np.sqrt(sizes)).T
+    whitened, concave = -root @ slope, values < sizes
+    whitened = np.where(concave, np.copysign(np.maximum(np.abs(whitened), 1), whitened), whitened)
+    step, covariance = root.T @ whitened, root.T @ root
+    return _Newton(
+        step,
+        float(np.linalg.norm(whitened) / np.sqrt(len(step)) ** 0.5),
+        slope_error(known, root / learning_rate),
+        float(np.sqrt(max(step @ known.tilts @ step, 0))),
+        None if concave.any() else covariance,
+        int(np.argmax(step**2 / np.diag(covariance))),
+    )
+
+
+def _renewed(state: State, count: int, context: Context) -> State:
+    """A cloud that the step was not fitted to, so that ``log Z`` stays unbiased."""
+    if not state.target.layout.interacting:
+        return tempered.moved(state, count, context)[0]
+    state, trial = tempered.renewed(state, count, context)
+    return tempered.retune(state, trial) if trial else state
+
+
+def _stepped(state: State, known: Profile, newton: _Newton, context: Context) -> State:
+    """After as much of the step as the weights can follow and the profile bears out."""
+    share, before = min(1.0, _FIRST_TILT / max(newton.tilt, _FIRST_TILT)), None
+    logs = state.cloud.log_weight - log_mean_exp(state.cloud.log_weight)
+    for _ in range(_BACKTRACKS):
+        try:
+            after, tilts = _displaced(state, known, share * newton.step, context)
+            if can_follow(logs, tilts):
+                before = before or _surveyed(state, known, newton)
+                slope, means = _surveyed(after, known, newton)
+                turned = slope - before[0] > (1 + _OVERSHOOT) * abs(known.slope @ newton.step)
+                if not turned and (np.abs(means - before[1]) < _MISPREDICTION).all():
+                    return tempered.refitted(after, context)
+        except loop.NOT_FINITE:
+            pass
+        share *= _BACKTRACK
+    raise FloatingPointError
+
+
+def _surveyed(state: State, known: Profile, newton: _Newton) -> tuple[float, np.ndarray]:
+    """The slope along the step, and the log of the ratio by which each log mean is off."""
+    target, cloud = state.target, state.cloud
+    residual, slope, _ = slopes(
+        target,
+        state.field,
+        cloud.position,
+        cloud.weight / cloud.size,
+        known.velocities,
+        known.points,
+    )
+    ratios = np.log1p(residual[: len(target.is_log)][target.is_log])
+    return float(corrected(known, residual, slope) @ newton.step), ratios
+
+
+def _displaced(
+    state: State, known: Profile, step: np.ndarray, context: Context
+) -> tuple[State, np.ndarray]:
+    """With the params, the field and the cloud moved together; and each particle's tilt."""
+    motion, cloud = known.velocities.flow(step), state.cloud
+    after = state._replace(field=_predicted(state, known, step))
+    walkers = after.energies(motion(cloud.position), context)
+    tilts = walkers.energy.astype(float) - cloud.energy - motion.log_volume
+    moved = walkers.weighted(cloud.log_weight - log_mean_exp(cloud.log_weight) - tilts)
+    optima = state.optima._replace(
+        means=motion(state.optima.means), factors=motion.linear(state.optima.factors.mT).mT
+    )
+    scouts = state.scouts
+    if scouts.size:
+        scouts = after.energies(motion(scouts.position), context).weighted()
+    after = after._replace(optima=optima, scouts=scouts, change=None)
+    return tempered.normalised(after, moved, efficiency(cloud.log_weight)), np.nan_to_num(
+        tilts, nan=np.inf
+    )
+
+
+def _predicted(state: State, known: Profile, step: np.ndarray) -> Field:
+    """The field that the linear response expects. A log mean responds on its own scale."""
+    field, is_log = state.field, state.target.is_log
+    mean, dual = step @ known.changes.mean, step @ known.changes.dual
+    changed = {
+        "mean": field.mean + ~is_log * mean,
+        "offset": field.offset + is_log * mean,
+        "dual": field.dual + dual + is_log * field.dual * mean,
+        "params": field.params + step,
+    }
+    if state.target.layout.pairs:
+        changed["weights"] = known.field.weights + np.tensordot(step, known.changes.weights, 1)
+        field = field._replace(landmarks=known.field.landmarks, chunks=known.field.chunks)
+    return field._replace(**{k: np.asarray(v, state.target.dtype) for k, v in changed.items()})

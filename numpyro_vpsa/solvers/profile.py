@@ -1,0 +1,262 @@
+"""The slope and the curvature of the free energy in the params, with the law at its optimum.
+
+At the optimum the slope holds the law fixed: it is the mean of ``∂ℓ/∂θ``, where ℓ is a particle's
+share of the energy. The curvature follows the law, by the linear response of the Newton step.
+Changing θ along a velocity v, and the field by δ, moves any mean by::
+
+    d E f = E[∂f/∂θ + v · ∇f + δ · ∂f/∂field] − Cov(f, t) / τ
+
+where the tilt t is the same derivative of e.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core.arrays import Array
+from ..core.field import Field
+from ..core.jaxprs import transparent
+from ..core.program import jit_quickly
+from ..core.target import Target
+from . import landmarks, newton, transport
+from .controls import Controls
+from .groups import Pool, standard_error
+from .response import Response
+from .state import Context, State
+from .transport import Velocities
+from .update import responding
+
+_PASSES = 6  # over the cloud for the field's response; two suffice unless its rank is too high
+_SETTLED = 0.1  # of the curvature: the last correction, whose own error is far smaller
+_CONTROLS_EACH = 3  # particles for each coordinate, to test for a wall
+
+
+class Points(NamedTuple):
+    """What stands for the other particle of a pair."""
+
+    probes: np.ndarray  # (P, d), where the pair field is matched
+    partners: np.ndarray  # (Q, d), draws of the law
+
+    @staticmethod
+    def none(target: Target) -> "Points":
+        return Points(*np.zeros((2, 0, target.dimension), target.dtype))
+
+
+class Profile(NamedTuple):
+    """The free energy near the present params, and what moves with them."""
+
+    slope: np.ndarray  # (p,)
+    curvature: np.ndarray  # (p, p)
+    noise: np.ndarray  # (p, GROUPS): each group's error in the slope
+    tilts: np.ndarray  # (p, p): the covariance of the changes in e / τ that weights have to follow
+    velocities: Velocities
+    field: Field  # with the landmarks that the changes are for
+    changes: Field  # of the field, with a row for each param
+    points: Points
+
+
+def profile(state: State, context: Context) -> Profile:
+    """Differentiate the free energy on a cloud that is consistent with its field."""
+    target, cloud, field = state.target, state.cloud, state.field
+    count, size, points = field.params.size, field.mean.size, Points.none(target)
+    response = feedback = None
+    if target.layout.interacting:
+        response, pool = responding(state, context)
+        feedback = newton.linearise(response, pool, None, state.resolution.rank, context.rng)[0]
+        if response.basis is not None:
+            field = response.field_after(0 * response.theta)
+            partners = landmarks.jittered(response.sample, state.tuning.metric, context.rng)
+            points = Points(response.basis.probes, partners)
+    whole = Pool.of(cloud.weight, cloud.size)
+    velocities, weight = Velocities.none(count, target.dimension, target.dtype), whole.weight
+    if not _has_wall(state, whole):
+        own = slopes(target, field, cloud.position, weight, velocities, points)[2]
+        velocities, weight = transport.fitted(cloud.position, cloud.gradient, weight, own)
+    steps = np.zeros((0 if response is None else len(response.theta), count))
+    for _ in range(_PASSES):
+        changes = _changes(field, response, steps)
+        residual, slope, drives, curvature, tilts = _differentiate(
+            target, field, cloud.position, weight, velocities, points, changes
+        )
+        if response is None or feedback is None:
+            break
+        if response.basis is not None:
+            drives = np.hstack(
+                [drives[:, : 2 * size], response.basis.project(drives[:, 2 * size :])]
+            )
+        correction = newton.follow(feedback, response, drives.T)
+        # The free energy is stationary in the field, so what its response misses enters squared.
+        remainder = _paired(correction, drives.T, size)
+        curvature += _paired(steps, drives.T, size) + remainder
+        slope += _paired(steps + correction, residual, size)
+        settled = (
+            steps.any()
+            and (np.abs(np.diag(remainder)) < _SETTLED * np.abs(np.diag(curvature))).all()
+        )
+        steps = steps + correction
+        if settled:
+            break
+    tilts = whole.centred(tilts)
+    return Profile(
+        slope,
+        (curvature + curvature.T) / 2,
+        target.temperature * whole.by_group(tilts).T,
+        (tilts.T * whole.weight) @ tilts,
+        velocities,
+        field,
+        _changes(field, response, steps),
+        points,
+    )
+
+
+def slope_error(known: Profile, root: np.ndarray) -> float:
+    """The largest standard error of a param's step, where ``root`` whitens the slope."""
+    return float(standard_error(root @ known.noise).max())
+
+
+def slopes(
+    target: Target,
+    field: Field,
+    x: np.ndarray,
+    weight: np.ndarray,
+    velocities: Velocities,
+    points: Points,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The field's residual and the params' slope, and each particle's ``∂(e / τ)/∂θ``."""
+    parts = _over(partial(_values, target, field, velocities, points), x, weight, target.block())
+    residuals, totals, rows = zip(*parts, strict=True)
+    return np.sum(residuals, 0, float), np.sum(totals, 0, float), np.vstack(rows)[: len(x)]
+
+
+def corrected(known: Profile, residual: np.ndarray, slope: np.ndarray) -> np.ndarray:
+    """The slope that a field would have once it was consistent."""
+    steps = np.hstack([known.changes.mean, known.changes.dual]).T
+    return slope + _paired(steps, residual, known.changes.mean.shape[1])
+
+
+def _has_wall(state: State, pool: Pool) -> bool:
+    if state.cloud.size < _CONTROLS_EACH * state.target.dimension or not state.resolution.smooth:
+        return True
+    return (
+        not state.target.layout.interacting
+        and Controls.of(state.cloud, pool, state.tuning.metric).biased
+    )
+
+
+def _paired(steps: np.ndarray, residuals: np.ndarray, size: int) -> np.ndarray:
+    """The free energy's slope in m is the residual of g, and its slope in g that of m."""
+    return steps[:size].T @ residuals[size : 2 * size] + steps[size : 2 * size].T @ residuals[:size]
+
+
+def _changes(field: Field, response: Response | None, steps: np.ndarray) -> Field:
+    """Columns of steps in the Newton step's own layout, as rows of changes in a field."""
+    size, count = field.mean.size, field.params.size
+    weights = np.zeros((count, *field.weights.shape))
+    if response is not None and (basis := response.basis) is not None:
+        weights = np.stack([basis.build(field, step[2 * size :], 0.0).weights for step in steps.T])
+    arrays = steps[:size].T, steps[size : 2 * size].T, weights, np.eye(count)
+    mean, dual, weights, params = (array.astype(field.mean.dtype) for array in arrays)
+    nothing: Any = None
+    return Field(*[nothing] * len(field))._replace(
+        mean=mean, dual=dual, weights=weights, params=params
+    )
+
+
+def _differentiate(
+    target: Target,
+    field: Field,
+    x: np.ndarray,
+    weight: np.ndarray,
+    velocities: Velocities,
+    points: Points,
+    changes: Field,
+) -> tuple[np.ndarray, ...]:
+    """The residual and the slope, their derivatives by row, and each particle's tilts."""
+    blocks = _over(
+        partial(_tangents, target, field, velocities, points, changes), x, weight, target.block()
+    )
+    means, moments, tilts = zip(*blocks, strict=True)
+    mean, tilt = np.sum(means, 0, float), np.vstack(tilts)[: len(x)].astype(float)
+    derivative = np.sum(moments, 0, float) + np.outer(weight @ tilt, mean)
+    edge = len(mean) - field.params.size
+    return mean[:edge], mean[edge:], derivative[:, :edge], derivative[:, edge:], tilt
+
+
+def _over(function: Any, x: np.ndarray, weight: np.ndarray, block: int) -> list[Any]:
+    """Apply a function to blocks of particles and their weights, with weightless padding."""
+    rows = np.arange(-(-len(x) // block) * block).reshape(-1, block)
+    padded = np.pad(weight, (0, rows.size - len(x))).astype(x.dtype)
+    return jax.device_get([function(x[take % len(x)], padded[take]) for take in rows])
+
+
+def _statistic(
+    target: Target, velocities: Velocities, points: Points, x: Array, field: Field
+) -> tuple[jax.Array, jax.Array]:
+    """One particle's residuals followed by its slopes, and its ``e / τ``."""
+    energy, gradient = target.value_and_grad(x, field)
+    slope = target.param_slope(x, field)
+    parts = []
+    if field.mean.size:
+        parts += [
+            target.linear(target.features(x, field), field) - field.mean,
+            target.dual(x, field) - field.dual,
+        ]
+    if target.layout.pairs:
+        # The landmarks give the pair field only up to a constant, which the partners measure.
+        def pairs(params: Array) -> jax.Array:
+            at = field._replace(params=params)
+            return jax.vmap(lambda y: target.pair(y, x, at))(points.partners).mean() / 2
+
+        own = jax.vmap(target.pair_field, (0, None))
+        slope += jax.grad(pairs)(field.params)
+        slope -= (
+            jax.jacfwd(
+                lambda params: (
+                    lambda at: target.pair_field(x, at) + own(points.partners, at).mean()
+                )(field._replace(params=params))
+            )(field.params)
+            / 2
+        )
+        parts.append(
+            jax.vmap(lambda y: target.pair(y, x, field))(points.probes) - own(points.probes, field)
+        )
+    slope += velocities.at(x) @ gradient - target.temperature * velocities.divergences()
+    return jnp.concatenate([*parts, slope]), energy / target.temperature
+
+
+@jit_quickly
+def _values(
+    target: Target, field: Field, velocities: Velocities, points: Points, x: Array, weight: Array
+) -> tuple[jax.Array, ...]:
+    rows = jax.vmap(lambda x: _statistic(target, velocities, points, x, field)[0])(x)
+    edge, mean = rows.shape[1] - field.params.size, weight @ rows
+    return mean[:edge], mean[edge:], rows[:, edge:] / target.temperature
+
+
+@jit_quickly
+def _tangents(
+    target: Target,
+    field: Field,
+    velocities: Velocities,
+    points: Points,
+    changes: Field,
+    x: Array,
+    weight: Array,
+) -> tuple[jax.Array, ...]:
+    names = ("mean", "dual", "weights", "params")
+
+    def statistics(x: Array, parts: list[Any]) -> Any:
+        at = field._replace(**dict(zip(names, parts, strict=True)))
+        return jax.vmap(lambda x: _statistic(target, velocities, points, x, at))(x)
+
+    def along(direction: Any) -> Any:
+        primals = x, [getattr(field, name) for name in names]
+        (rows, _), (moved, tilt) = jax.jvp(transparent(statistics), primals, direction)
+        return weight @ rows, weight @ moved - (weight * tilt) @ rows, tilt
+
+    motions = jax.vmap(velocities.at, out_axes=1)(x)
+    means, moments, tilts = jax.lax.map(along, (motions, [getattr(changes, n) for n in names]))
+    return means[0], moments, tilts.T

@@ -1,0 +1,221 @@
+"""Refit a log score to other counts of its units, on the particles that a fit already has.
+
+With likelihoods L and rates r (the learning rate times each count), the law on those particles is
+``w ∝ b · exp(L a / τ)``, where b is the base law's weight and a maximises the concave dual::
+
+    Σᵢ rᵢ log aᵢ − τ log Σⱼ bⱼ exp((L a)ⱼ / τ)
+
+The params take quasi-Newton steps from the fit's own curvature.
+"""
+
+import dataclasses
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, cg
+from scipy.special import logsumexp, softmax
+
+from ..core import replay
+from ..core.arrays import Array
+from ..core.cloud import resample
+from ..core.field import Field
+from ..core.program import jit_quickly
+from ..core.target import Target
+from . import transport
+from .profile import Points, slopes
+from .transport import Velocities
+
+_PARTICLES, _MOST_FLOATS = 2**13, 2**25  # that are kept of a cloud, and in their likelihoods
+_NEWTON_STEPS, _HALVINGS = 200, 40
+_DECREMENT = 1e-4  # of the dual, over τ, at which the law is right to a hundredth of an sd
+_INEXACT = 0.02  # the relative residual of a Newton step
+_KEPT = 0.1  # of any entry of a, at least, in one step
+_PARAM_STEPS, _NEAR, _STRIDE = 12, 0.1, 1.5  # the last two in standard errors
+_TINY = 1e-300
+
+
+class Refit(NamedTuple):
+    """A weighted cloud, and what the units' log means and the params are for it."""
+
+    points: np.ndarray
+    weights: np.ndarray  # of sum one
+    field: Field
+    log_means: np.ndarray
+    effective: np.ndarray  # particles behind each of those
+    settled: bool
+
+
+class _Terms(NamedTuple):
+    points: np.ndarray
+    log_base: np.ndarray  # (N,)
+    likelihoods: np.ndarray  # (N, M), over their peaks
+    peaks: np.ndarray  # (M,)
+
+
+class Reweighing(NamedTuple):
+    """One chain's cloud, made ready for it."""
+
+    target: Target
+    field: Field
+    rates: np.ndarray
+    log_volumes: np.ndarray  # the share of space that each particle stands for
+    terms: _Terms
+    weights: np.ndarray
+    velocities: Velocities
+    slope: np.ndarray  # at the fit, which is the cloud's own noise
+    covariance: np.ndarray
+
+    @staticmethod
+    def of(
+        target: Target,
+        field: Field,
+        population: tuple[np.ndarray, np.ndarray],
+        covariance: np.ndarray,
+        rng: np.random.Generator,
+    ) -> "Reweighing":
+        target, (x, weights) = dataclasses.replace(target, warp=None), population
+        count = min(_PARTICLES, _MOST_FLOATS // field.mean.size)
+        if len(x) > count:
+            rows, copies = np.unique(resample(rng, weights, count), return_counts=True)
+            x, weights = x[rows], copies
+        weights = weights / weights.sum()
+        energies, gradients = replay.join(
+            replay.in_blocks(partial(_energies, target, field), x, target.block())
+        )
+        velocities = Velocities.none(field.params.size, target.dimension, target.dtype)
+        if field.params.size:
+            own = slopes(target, field, x, weights, velocities, Points.none(target))[2]
+            velocities, weights = transport.fitted(x, gradients, weights, own)
+        log_volumes = np.log(np.maximum(weights, _TINY)) + energies
+        terms, rates = _terms(target, field, x, log_volumes), -field.dual.astype(float) * field.mean
+        weights = _law(terms, rates, rates / (weights @ terms.likelihoods), target.temperature)[0]
+        ready = Reweighing(
+            target,
+            field,
+            rates,
+            log_volumes,
+            terms,
+            weights,
+            velocities,
+            np.zeros(field.params.size),
+            covariance,
+        )
+        return ready._replace(
+            slope=ready._slope(terms, weights, ready._field(terms, weights, rates, field.params))
+        )
+
+    def refit(self, counts: np.ndarray) -> Refit:
+        """The optimum when each mean's unit counts so many times."""
+        rates, terms, weights = self.rates * counts, self.terms, self.weights
+        inverse, precision = (
+            self.covariance / self.target.learning_rate,
+            np.linalg.inv(self.covariance),
+        )
+        params, last = self.field.params.astype(float), None
+        pulls = np.where(counts > 0, self.rates, 0)
+        for turn in range(_PARAM_STEPS):
+            duals = pulls / (weights @ terms.likelihoods + _TINY)
+            weights, settled = _law(terms, rates, duals, self.target.temperature)
+            field, pulls = self._field(terms, weights, rates, params), rates
+            slope = self._slope(terms, weights, field) - self.slope
+            if last is not None and (bend := last[0] @ (change := slope - last[1])) > 0:
+                keep = np.eye(len(slope)) - np.outer(last[0], change) / bend
+                inverse = keep @ inverse @ keep.T + np.outer(last[0], last[0]) / bend
+            step, first = -inverse @ slope, slope if last is None else last[2]
+            size = np.sqrt(step @ precision @ step)
+            if size < _NEAR or turn == _PARAM_STEPS - 1:
+                break
+            last = step * min(1, _STRIDE / size), slope, first
+            params = params + last[0]
+            motion = self.velocities.flow(params - self.field.params)
+            at = field._replace(params=params.astype(self.target.dtype))
+            terms = _terms(self.target, at, motion(self.terms.points), self.log_volumes)
+        shares = weights[:, None] * terms.likelihoods
+        means = shares.sum(0) + _TINY
+        # The slope that a unit's absence makes is its own score, which gives the last step's effect.
+        log_means = terms.peaks + np.log(means) + first @ step / self.target.learning_rate
+        field = field._replace(params=(params + step * (size < _NEAR)).astype(self.target.dtype))
+        effective = 1 / np.maximum(np.sum((shares / means) ** 2, 0), _TINY)
+        return Refit(
+            terms.points, weights, field, log_means, effective, bool(settled and size < _STRIDE / 2)
+        )
+
+    def _field(
+        self, terms: _Terms, weights: np.ndarray, rates: np.ndarray, params: np.ndarray
+    ) -> Field:
+        offset = terms.peaks + np.log(weights @ terms.likelihoods + _TINY)
+        changed = {"dual": -rates, "offset": offset, "params": params}
+        return self.field._replace(**{k: v.astype(self.target.dtype) for k, v in changed.items()})
+
+    def _slope(self, terms: _Terms, weights: np.ndarray, field: Field) -> np.ndarray:
+        if not field.params.size:
+            return np.zeros(0)
+        return slopes(
+            self.target, field, terms.points, weights, self.velocities, Points.none(self.target)
+        )[1]
+
+
+def _law(
+    terms: _Terms, rates: np.ndarray, duals: np.ndarray, temperature: float
+) -> tuple[np.ndarray, bool]:
+    """The weights at the dual's maximum, by damped Newton steps; and whether they reached it."""
+    counted = rates > 0
+    matrix = terms.likelihoods
+    rates, duals = rates / temperature, np.where(counted, duals, 0) / temperature
+
+    def value(duals: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = terms.log_base + matrix @ duals
+        return rates[counted] @ np.log(duals[counted]) - logsumexp(logs), softmax(logs)
+
+    best, weights = value(duals)
+    for _ in range(_NEWTON_STEPS):
+        # In these units the first term's curvature is the identity.
+        unit, means = duals / np.sqrt(np.where(counted, rates, 1)), weights @ matrix
+        slope = np.sqrt(rates) - unit * means
+
+        def curve(v: np.ndarray, unit: np.ndarray = unit, w: np.ndarray = weights) -> np.ndarray:
+            tilt = matrix @ (unit * v)
+            return v + unit * ((w * (tilt - w @ tilt)) @ matrix)
+
+        step = cg(LinearOperator((len(unit),) * 2, curve, dtype=float), slope, rtol=_INEXACT)[0]
+        if slope @ step < _DECREMENT:
+            return weights, True
+        for _ in range(_HALVINGS):
+            trial = np.maximum(duals + unit * step, _KEPT * duals)
+            if (found := value(trial))[0] > best:
+                break
+            step /= 2
+        else:
+            break
+        duals, (best, weights) = trial, found
+    return weights, False
+
+
+def _terms(target: Target, field: Field, x: np.ndarray, log_volumes: np.ndarray) -> _Terms:
+    bare = field._replace(dual=0 * field.dual)
+    own, logs = replay.join(
+        replay.in_blocks(partial(_own_and_features, target, bare), x, target.block())
+    )
+    sound = np.isfinite(own) & ~np.isnan(logs).any(1)
+    logs[~sound] = -np.inf
+    peaks = logs.max(0)
+    return _Terms(
+        x,
+        np.where(sound, log_volumes - own, -np.inf),
+        np.exp(logs - peaks, dtype=float),
+        peaks.astype(float),
+    )
+
+
+@jit_quickly
+def _energies(target: Target, field: Field, x: Array) -> tuple[jax.Array, jax.Array]:
+    energies, gradients = jax.vmap(target.value_and_grad, (0, None))(x, field)
+    return energies / target.temperature, gradients / target.temperature
+
+
+@jit_quickly
+def _own_and_features(target: Target, field: Field, x: Array) -> tuple[jax.Array, jax.Array]:
+    energies = jax.vmap(target.value_and_grad, (0, None))(x, field)[0]
+    return energies / target.temperature, jax.vmap(target.features, (0, None))(x, field)
