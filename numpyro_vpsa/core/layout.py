@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+LOG_STRIDE = 1.0
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -73,6 +75,7 @@ class Layout:
     latents: Packing  # unconstrained shapes
     means: Packing = Packing(())
     params: Packing = Packing(())  # those that are learnt, likewise unconstrained
+    bounded: tuple[str, ...] = ()  # params with a constraint, and so on a scale like a logarithm's
     log_means: tuple[str, ...] = ()
     pairs: tuple[str, ...] = ()
     subsampled: tuple[str, ...] = ()
@@ -86,6 +89,11 @@ class Layout:
         """The first batch axis that no plate takes, if any site is enumerated."""
         dims = (dim for site in self.plates for _, dim, _ in site.frames)
         return min(dims, default=0) - 1 if self.enumerated else None
+
+    @property
+    def strides(self) -> np.ndarray:
+        """How far each param may move at once. Near a bound the energy is a plateau to get lost on."""
+        return np.where(self.params.flags(self.bounded), LOG_STRIDE, np.inf)
 
     @property
     def interacting(self) -> bool:

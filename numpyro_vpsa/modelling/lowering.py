@@ -268,6 +268,7 @@ def _layout(run: Run, params: dict[str, jax.Array]) -> Layout:
         latents=packing(_unconstrained(run, sites.is_latent)),
         means=packing({name: message["value"] for name, message in run.fields.items()}),
         params=packing(params),
+        bounded=tuple(name for name in params if sites.is_bounded(run.sites[name])),
         log_means=tuple(name for name, message in run.fields.items() if message["log"]),
         pairs=tuple(run.pairs),
         subsampled=names(sites.is_subsampled),

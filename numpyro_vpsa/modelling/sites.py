@@ -99,14 +99,11 @@ def unmasked(fn: Any) -> tuple[Any, Any]:
 
 def bijection(site: Site) -> Transform:
     """The map from unconstrained space onto the support of a latent or a param."""
-    if site["type"] == "param":
-        support = site["kwargs"].get("constraint", constraints.real)
-    elif _is_a(site["fn"], dist.Delta):
+    if _is_a(site["fn"], dist.Delta):
         raise ValueError(f"Site {site['name']!r} is a Delta. Use numpyro.deterministic for it.")
-    elif site["infer"].get(PERIODIC):
+    if site.get("infer", {}).get(PERIODIC):
         return _Wrap()
-    else:
-        support = site["fn"].support
+    support = _support(site)
     try:
         return biject_to(support)
     except NotImplementedError:
@@ -117,7 +114,7 @@ def bijection(site: Site) -> Transform:
 
 
 def is_bounded(site: Site) -> bool:
-    """Whether a latent's support has an edge."""
+    """Whether the support of a latent or a param has an edge."""
     return _base_support(site) not in (constraints.real, constraints.circular)
 
 
@@ -149,8 +146,14 @@ def log_jacobian(site: Site, point: jax.Array) -> jax.Array:
     return jnp.sum(terms)
 
 
+def _support(site: Site) -> Any:
+    if site["type"] == "param":
+        return site["kwargs"].get("constraint", constraints.real)
+    return site["fn"].support
+
+
 def _base_support(site: Site) -> Any:
-    support = site["fn"].support
+    support = _support(site)
     return getattr(support, "base_constraint", support)
 
 

@@ -66,7 +66,7 @@ def convert(
 
 
 def elpd(held_out: HeldOut, draws: int) -> Any:
-    """ArviZ's record of a leave-one-out estimate. No importance ratio is smoothed, so k is NaN."""
+    """ArviZ's record of a leave-one-out estimate. No ratio is smoothed, so it has no Pareto k."""
     import arviz
     import xarray
 
@@ -90,7 +90,6 @@ def elpd(held_out: HeldOut, draws: int) -> Any:
         scale="log",
         good_k=_GOOD_K,
         elpd_i=pointwise,
-        pareto_k=shapes,
         **shared,
     )
 

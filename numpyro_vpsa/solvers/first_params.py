@@ -1,9 +1,11 @@
 """Where the params start, and whether the model can tell them apart at all."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 from scipy.special import ndtri
 from scipy.stats import qmc
 
@@ -11,15 +13,21 @@ from ..core.arrays import Array
 from ..core.empirical import empirical_means
 from ..core.field import Field
 from ..core.jaxprs import transparent
+from ..core.layout import LOG_STRIDE
 from ..core.problem import Problem
 from ..core.program import jit_quickly
 from ..core.target import JACOBIAN, MEANS, POSITION, Kind, Target
 from .state import Context, State
 
+Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
 MOST_PARAMS = 256  # each costs a pass over the cloud at every step
 _DRAWS = 64, 1024  # of the Gaussian: in an ordinary model, and to estimate means
 _MOST_FLOATS = 2**25  # in the largest array of all those draws
-_ITERATIONS = 80  # the params need only be near enough for Newton's method
+# The params need only be near enough for Newton's method, which goes on from there.
+_ROUNDS, _LEAST_GAIN = 30, 0.05
+_DESCENT = {"maxfun": 20, "gtol": 0.05}
+_PROBE = 0.05  # of a width, which float32 can still take a difference over
 _NARROWINGS = (0.0, -2.0, -5.0)  # of the Gaussian's log scale, until its energy is finite
 _PARTNERS = 8  # of each draw, for the pair energies
 _PROJECTIONS = 16  # of the features, which a param that changes any of them changes too
@@ -42,28 +50,55 @@ def first_params(problem: Problem, context: Context) -> np.ndarray:
     half = ndtri(qmc.LatinHypercube(size, seed=context.rng).random(count // 2))
     normal = (np.vstack([half, -half]) / np.sqrt(np.mean(half**2, 0))).astype(target.dtype)
     centre, spread = problem.start_location()
-    best: tuple[float, np.ndarray] = (np.inf, target.params)
 
     def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best
         context.tick()
-        value, slope = jax.device_get(
-            _objective(vector.astype(target.dtype), target, centre, spread, normal)
-        )
-        if not (np.isfinite(value) and np.isfinite(slope).all()):
-            return 2 * abs(best[0]) + 1, 0 * vector
-        if value < best[0]:
-            best = float(value), vector[2 * size :].astype(target.dtype)
-        return float(value), slope.astype(float)
+        value, slope = jax.device_get(_objective(vector.astype(target.dtype), target, normal))
+        sound = np.isfinite(value) and np.isfinite(slope).all()
+        return (float(value), slope.astype(float)) if sound else (np.inf, 0 * vector)
 
-    for narrowing in _NARROWINGS:
-        vector = np.r_[np.zeros(size), np.full(size, narrowing), target.params]
-        if np.isfinite(objective(vector)[0]):
-            minimize(
-                objective, vector, jac=True, method="L-BFGS-B", options={"maxfun": _ITERATIONS}
-            )
+    starts = (np.r_[centre, np.log(spread) + narrowing, target.params] for narrowing in _NARROWINGS)
+    vector = next((start for start in starts if np.isfinite(objective(start)[0])), None)
+    if vector is None:
+        return target.params
+    strides = np.r_[np.full(size, np.inf), np.full(size, LOG_STRIDE), target.layout.strides]
+    units = np.r_[spread, np.ones(size + target.params.size)]
+    for _ in range(_ROUNDS):
+        units = _widths(objective, vector, np.minimum(units, strides), size, context.rng)
+        vector, gain = _descended(objective, vector, np.minimum(units, strides), strides)
+        if gain < _LEAST_GAIN:
             break
-    return best[1]
+    return vector[2 * size :].astype(target.dtype)
+
+
+def _widths(
+    objective: Objective, vector: np.ndarray, units: np.ndarray, size: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Each coordinate's width by its curvature. The Gaussian's are independent enough to share a probe."""
+    slope, curvature = objective(vector)[1], np.zeros(len(vector))
+    for rows in [*np.split(np.arange(2 * size), 2), *np.arange(2 * size, len(vector))]:
+        step = np.zeros(len(vector))
+        step[rows] = _PROBE * units[rows] * rng.choice([-1, 1], np.shape(rows))
+        curvature[rows] = (objective(vector + step)[1] - slope)[rows] / step[rows]
+    return 1 / np.sqrt(np.abs(curvature) + (_PROBE / units) ** 2)
+
+
+def _descended(
+    objective: Objective, vector: np.ndarray, units: np.ndarray, strides: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """The best point of a short descent within the strides, and how much lower it is."""
+    seen = [(objective(vector)[0], vector)]
+
+    def scaled(step: np.ndarray) -> tuple[float, np.ndarray]:
+        value, slope = objective(point := vector + units * step)
+        seen.append((value, point))
+        # The line search needs a finite value to back away from.
+        return min(value - seen[0][0], abs(seen[0][0]) + 1), slope * units
+
+    bounds = Bounds(-strides / units, strides / units)
+    minimize(scaled, 0 * vector, jac=True, method="L-BFGS-B", bounds=bounds, options=_DESCENT)
+    value, best = min(seen, key=lambda pair: pair[0])
+    return best, seen[0][0] - value
 
 
 def require_identified(state: State, context: Context) -> None:
@@ -94,18 +129,20 @@ def require_identified(state: State, context: Context) -> None:
 
 @jit_quickly
 @jax.value_and_grad
-def _objective(
-    vector: Array, target: Target, centre: Array, spread: Array, normal: Array
-) -> jax.Array:
-    shift, log_scale, params = jnp.split(vector, [target.dimension, 2 * target.dimension])
-    x = centre + spread * (shift + jnp.exp(log_scale) * normal)
+def _objective(vector: Array, target: Target, normal: Array) -> jax.Array:
+    """At a learning rate of 1, where neither the data nor the entropy make a narrow valley."""
+    centre, log_scale, params = jnp.split(vector, [target.dimension, 2 * target.dimension])
+    x = centre + jnp.exp(log_scale) * normal
     field = empirical_means(target, target.empty_field()._replace(params=params), x)
     jacobians = jax.vmap(lambda x: target.evaluate([JACOBIAN], x, field)[JACOBIAN])(x)
     value = jax.vmap(target.level, (0, None))(x, field).mean()
+    value += (1 / target.learning_rate - 1) * target.loss(field)
     if target.layout.pairs:
         partners = x[(np.arange(len(x)) + np.arange(1, 1 + _PARTNERS)[:, None]) % len(x)]
         pairs = jax.vmap(target.pair, (0, 0, None))
-        value += jax.vmap(pairs, (None, 0, None))(x, partners, field).mean() / 2
+        value += (
+            jax.vmap(pairs, (None, 0, None))(x, partners, field).mean() / 2 / target.learning_rate
+        )
     return value - target.temperature * (jacobians.mean() + log_scale.sum())
 
 
@@ -116,13 +153,18 @@ def _effects(change: Array, target: Target, field: Field, x: Array, mixing: Arra
     sites = [s for s in target.outputs(Kind.ENERGY) if reads(s, POSITION) or reads(s, MEANS)]
     own = [site for site in sites if reads(site, POSITION)]
 
+    # Each particle sees other means, so that a loss of the means shows more than one number.
+    features = jax.vmap(target.features, (0, None))(x, field)
+    means = jnp.where(target.is_log, 1.0, (field.mean + features) / 2)
+
     def outputs(change: Array) -> jax.Array:
-        at, moved = field._replace(params=field.params + change[:size]), x
+        shared, moved = field._replace(params=field.params + change[:size]), x
         shift, stretch = jnp.split(change[size:], 2)
         if shift.size:
             moved = x + shift + stretch * (x - x.mean(0))
 
-        def one(x: Array, partner: Array) -> jax.Array:
+        def one(x: Array, partner: Array, mean: Array) -> jax.Array:
+            at = shared._replace(mean=mean)
             terms = target.evaluate([*sites, JACOBIAN], x, at)
             volume = terms.pop(JACOBIAN) + stretch.sum()
             if target.warp is not None:
@@ -131,6 +173,6 @@ def _effects(change: Array, target: Target, field: Field, x: Array, mixing: Arra
             pair = [target.pair(x, partner, at)] if target.layout.pairs else []
             return jnp.hstack([energy, *terms.values(), *pair, target.features(x, at) @ mixing])
 
-        return jax.vmap(one)(moved, jnp.roll(moved, len(x) // 2, 0))
+        return jax.vmap(one)(moved, jnp.roll(moved, len(x) // 2, 0), means)
 
     return jax.jacfwd(transparent(outputs))(change)

@@ -144,6 +144,7 @@ def _renewed(state: State, count: int, context: Context) -> State:
 def _stepped(state: State, known: Profile, newton: _Newton, context: Context) -> State:
     """After as much of the step as the weights can follow and the profile bears out."""
     share, before = min(1.0, _FIRST_TILT / max(newton.tilt, _FIRST_TILT)), None
+    share /= max(1.0, np.max(share * np.abs(newton.step) / state.target.layout.strides))
     logs = state.cloud.log_weight - log_mean_exp(state.cloud.log_weight)
     for _ in range(_BACKTRACKS):
         try:

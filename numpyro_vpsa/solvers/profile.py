@@ -227,11 +227,16 @@ def _statistic(
     return jnp.concatenate([*parts, slope]), energy / target.temperature
 
 
+def _finite(values: jax.Array) -> jax.Array:
+    """Far out, a likelihood that has underflowed meets a derivative that has overflowed."""
+    return jnp.where(jnp.isfinite(values), values, 0.0)
+
+
 @jit_quickly
 def _values(
     target: Target, field: Field, velocities: Velocities, points: Points, x: Array, weight: Array
 ) -> tuple[jax.Array, ...]:
-    rows = jax.vmap(lambda x: _statistic(target, velocities, points, x, field)[0])(x)
+    rows = _finite(jax.vmap(lambda x: _statistic(target, velocities, points, x, field)[0])(x))
     edge, mean = rows.shape[1] - field.params.size, weight @ rows
     return mean[:edge], mean[edge:], rows[:, edge:] / target.temperature
 
@@ -254,7 +259,8 @@ def _tangents(
 
     def along(direction: Any) -> Any:
         primals = x, [getattr(field, name) for name in names]
-        (rows, _), (moved, tilt) = jax.jvp(transparent(statistics), primals, direction)
+        pushed = jax.jvp(transparent(statistics), primals, direction)
+        (rows, _), (moved, tilt) = jax.tree.map(_finite, pushed)
         return weight @ rows, weight @ moved - (weight * tilt) @ rows, tilt
 
     motions = jax.vmap(velocities.at, out_axes=1)(x)

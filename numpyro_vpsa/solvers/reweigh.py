@@ -23,11 +23,17 @@ from ..core.cloud import resample
 from ..core.field import Field
 from ..core.program import jit_quickly
 from ..core.target import Target
+from ..moves.metric import fit_metric
 from . import transport
 from .profile import Points, slopes
 from .transport import Velocities
+from .wells import climb
 
-_PARTICLES, _MOST_FLOATS = 2**13, 2**25  # that are kept of a cloud, and in their likelihoods
+_PARTICLES, _MOST_FLOATS = 2**11, 2**25  # that are kept of a cloud, and in all the likelihoods
+_MOST_UNITS = 256  # those with the deepest wells get draws of their own
+_WIDTHS = np.array([0.5, 1.0, 2.0])  # of those draws, over that of the unit's own posterior
+_BRIDGE_STEPS = 30  # of the fixed point that gives the cloud's normaliser
+_CALIBRATION = 0.5, 2.0  # the range of the factor on a weight that cancels a motion's noise
 _NEWTON_STEPS, _HALVINGS = 200, 40
 _DECREMENT = 1e-4  # of the dual, over τ, at which the law is right to a hundredth of an sd
 _INEXACT = 0.02  # the relative residual of a Newton step
@@ -75,20 +81,15 @@ class Reweighing(NamedTuple):
         covariance: np.ndarray,
         rng: np.random.Generator,
     ) -> "Reweighing":
-        target, (x, weights) = dataclasses.replace(target, warp=None), population
-        count = min(_PARTICLES, _MOST_FLOATS // field.mean.size)
-        if len(x) > count:
-            rows, copies = np.unique(resample(rng, weights, count), return_counts=True)
-            x, weights = x[rows], copies
-        weights = weights / weights.sum()
-        energies, gradients = replay.join(
-            replay.in_blocks(partial(_energies, target, field), x, target.block())
-        )
+        target = dataclasses.replace(target, warp=None)
+        x, energies, gradients, log_volumes = _cover(target, field, *population, rng)
+        weights = softmax(log_volumes - energies)
         velocities = Velocities.none(field.params.size, target.dimension, target.dtype)
         if field.params.size:
             own = slopes(target, field, x, weights, velocities, Points.none(target))[2]
-            velocities, weights = transport.fitted(x, gradients, weights, own)
-        log_volumes = np.log(np.maximum(weights, _TINY)) + energies
+            velocities, calibrated = transport.fitted(x, gradients, weights, own)
+            ratios = np.divide(calibrated, weights, np.ones(len(x)), where=weights > 0)
+            log_volumes = log_volumes + np.log(np.clip(ratios, *_CALIBRATION))
         terms, rates = _terms(target, field, x, log_volumes), -field.dual.astype(float) * field.mean
         weights = _law(terms, rates, rates / (weights @ terms.likelihoods), target.temperature)[0]
         ready = Reweighing(
@@ -155,6 +156,44 @@ class Reweighing(NamedTuple):
         return slopes(
             self.target, field, terms.points, weights, self.velocities, Points.none(self.target)
         )[1]
+
+
+def _cover(
+    target: Target, field: Field, x: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, ...]:
+    """Particles, their energies and gradients, and the log of the volume that each stands for.
+
+    With other counts, wells open where a unit alone would put them, and the fit may have no
+    particle there. So the cloud is joined by draws near those places, as one importance sample.
+    """
+    count = min(_PARTICLES, _MOST_FLOATS // (2 * field.mean.size))
+    x, size = x[resample(rng, weights, count)], target.dimension
+    bare, evaluate = field._replace(dual=0 * field.dual), partial(_energies, target, field)
+    terms = _terms(target, field, x, np.zeros(count))
+    metric = fit_metric(x, replay.join(replay.in_blocks(evaluate, x, target.block()))[1])
+    depths = -field.dual * np.exp(terms.peaks - field.offset)
+    units = np.argsort(-depths)[:_MOST_UNITS]
+    wells = climb(
+        target, bare, metric, x[terms.likelihoods[:, units].argmax(0)], units, np.ones(len(units))
+    )
+    means = np.repeat(wells.means, len(_WIDTHS), 0)
+    factors = (wells.factors[:, None] * _WIDTHS[:, None, None]).reshape(-1, size, size)
+    noise = rng.normal(size=(len(means), count // len(means) + 1, size))
+    extra = (means[:, None] + noise @ factors.mT).reshape(-1, size).astype(x.dtype)
+    points = np.vstack([x, extra])
+    energies, gradients = replay.join(replay.in_blocks(evaluate, points, target.block()))
+    sound = np.isfinite(energies) & np.isfinite(gradients).all(1)
+    points, energies, gradients = points[sound], energies[sound].astype(float), gradients[sound]
+    densities = np.full(len(points), -np.inf)
+    for mean, factor in zip(means, factors, strict=True):
+        squares = np.sum(((points - mean) @ np.linalg.inv(factor).T) ** 2, 1)
+        densities = np.logaddexp(densities, -squares / 2 - np.linalg.slogdet(factor)[1])
+    densities += np.log(noise.shape[1]) - size * np.log(2 * np.pi) / 2
+    log_z = -np.median(energies[:count] + densities[:count]) + np.log(count)
+    for _ in range(_BRIDGE_STEPS):
+        log_volumes = -np.logaddexp(densities, np.log(count) - energies - log_z)
+        log_z = logsumexp(log_volumes - energies)
+    return points, energies, gradients, log_volumes
 
 
 def _law(

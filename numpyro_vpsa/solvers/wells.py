@@ -20,6 +20,7 @@ from ..core.target import Target
 from ..core.warp import warped
 from ..moves.hmc import Walker
 from ..moves.jumps import MIXTURE_LIMIT, Components
+from ..moves.metric import Metric
 from .optima import Optima, polish
 from .response import feed_forward
 from .state import Context, State
@@ -37,6 +38,7 @@ _COVERED = 2.0  # sd from a well's centre, within which another well needs no Ga
 def with_wells(problem: Problem, state: State, context: Context) -> State:
     """With the optima and the offsets that the wells call for."""
     target, field, size = state.target, state.field, state.field.mean.size
+    metric = state.tuning.metric
     drawing = feed_forward(target, field, 1.0, state.cloud.position).statistic[size:] < 0
     scouts = warped(target.warp, problem.starting_points(context.rng, _SCOUTS))
     points = np.vstack([state.cloud.position, scouts])
@@ -45,9 +47,11 @@ def with_wells(problem: Problem, state: State, context: Context) -> State:
     if not rare.size or target.dimension > MIXTURE_LIMIT:
         return state
     climbed = rare[np.argsort((field.offset - heights)[rare])[:_MOST_CLIMBS]]
-    wells = _climb(state, points[places[climbed]], climbed, np.full(len(climbed), _LEAST_DEPTH))
+    wells = climb(
+        target, field, metric, points[places[climbed]], climbed, np.full(len(climbed), _LEAST_DEPTH)
+    )
     depths = _depths(state, wells, context)
-    wells = _climb(state, wells.means, climbed, depths)
+    wells = climb(target, field, metric, wells.means, climbed, depths)
     heights = np.fmax(heights, _peaks(state, wells.means, context)[0])
     headroom = np.full(size, np.log(_LEAST_DEPTH))
     headroom[climbed] = np.log(depths)
@@ -60,16 +64,22 @@ def with_wells(problem: Problem, state: State, context: Context) -> State:
     return state._replace(field=field._replace(offset=offset), optima=optima)
 
 
-def _climb(state: State, points: np.ndarray, features: np.ndarray, depths: np.ndarray) -> Optima:
+def climb(
+    target: Target,
+    field: Field,
+    metric: Metric,
+    points: np.ndarray,
+    features: np.ndarray,
+    depths: np.ndarray,
+) -> Optima:
     """Minimise ``e / τ − depth · log feature``, which near a peak is the energy of its well."""
-    target = state.target
 
     def energies(x: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = x, features[owners].astype(np.int32), depths[owners].astype(target.dtype)
-        lured = partial(_lured, target, state.field)
+        lured = partial(_lured, target, field)
         return replay.join(replay.in_blocks(lambda block: lured(*block), rows, target.block()))
 
-    return polish(energies, points, state.tuning.metric, _PASSES)
+    return polish(energies, points, metric, _PASSES)
 
 
 def _depths(state: State, wells: Optima, context: Context) -> np.ndarray:
