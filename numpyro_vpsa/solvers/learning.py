@@ -191,7 +191,7 @@ def _displaced(
     scouts = state.scouts
     if scouts.size:
         scouts = after.energies(motion(scouts.position), context).weighted()
-    after = after._replace(optima=optima, scouts=scouts, change=None)
+    after = after._replace(optima=optima, scouts=scouts, change=None, resolution=state.resolution._replace(basis=None))
     return tempered.normalised(after, moved, efficiency(cloud.log_weight)), np.nan_to_num(
         tilts, nan=np.inf
     )
