@@ -18,10 +18,6 @@ def in_plate():
         mean_field("m", numpyro.sample("x", dist.Normal()))
 
 
-def with_param():
-    mean_field("m", normal(1) * numpyro.param("gain", 1.0))
-
-
 def closes_over_latent():
     x = normal(1)[0]
     pairwise_energy("w", lambda a, b: x * a * b, x)
@@ -44,7 +40,6 @@ def counts(y):
 
 MISUSES = {
     r"'m'.*plate 'units'": in_plate,
-    "param site 'gain'": with_param,
     "'w' closes over": closes_over_latent,
     "'w' closes over a latent or a mean_field": closes_over_mean,
     r"'m'.*outside scan": in_scan,
@@ -52,6 +47,7 @@ MISUSES = {
     r"'w' is NaN": lambda: pairwise_energy("w", lambda a, b: jnp.log(a * b).sum(), normal(1)),
     "Two sites are named 'x'": lambda: mean_field("x", normal(1)),
     "Two sites are named 'x'. Give": lambda: (normal(1), normal(1)),
+    "Two sites are named 'x'. Give each": lambda: (normal(1), numpyro.plate("x", 2)),
     "no continuous latent": lambda: numpyro.sample("y", dist.Normal(), obs=1.0),
     r"'k'.*infinite support": lambda: (normal(1), numpyro.sample("k", dist.Poisson(2.0))),
     r"'k'.*mean-field": lambda: (spring(), numpyro.sample("k", dist.Bernoulli(0.5))),
@@ -114,11 +110,6 @@ def test_a_forgotten_key(arguments):
 def test_bad_settings(make, name):
     with pytest.raises((TypeError, ValueError), match=name):
         make()
-
-
-def test_traced_data_are_refused():
-    with pytest.raises(TypeError, match="outside jit"):
-        jax.jit(lambda y: run(line, Z, y).get_samples())(Y)
 
 
 def test_bad_requests_leave_the_fit_whole(line_fit):

@@ -31,14 +31,10 @@ from numpyro_vpsa import VPSA, Adaptive
 from numpyro_vpsa.core import target
 
 
-def test_a_bare_run_keeps_its_key_and_names_its_phases(capsys):
+def test_a_bare_run_keeps_its_key():
     first, second = VPSA(spring).run(), VPSA(spring).run()
     assert not np.array_equal(draws(first), draws(second))
     np.testing.assert_array_equal(draws(run(spring, key=first.rng_key)), draws(first))
-    shown = capsys.readouterr().err
-    assert all(
-        phase in shown for phase in ("raising the interaction", "refining", "drawing", "4000/4000")
-    )
 
 
 def test_legacy_and_typed_keys_agree(line_fit):

@@ -20,8 +20,9 @@ from helpers import (
     spring,
 )
 from numpyro.infer import MCMC
+from scipy import stats
 
-from numpyro_vpsa import VPSA, ConvergenceError, Langevin
+from numpyro_vpsa import VPSA, ConvergenceError, ConvergenceWarning, Langevin
 
 
 def mcmc(model, **options):
@@ -139,3 +140,56 @@ def test_a_failed_check_is_an_error():
         sampler = mcmc(improper, num_chains=2, chain_method=jax.vmap)
         sampler.run(KEY)
         draws(sampler)
+
+
+def test_nuts_extra_fields():
+    sampler, names = mcmc(line, num_samples=400), ("energy", "potential_energy", "num_steps")
+    sampler.run(
+        KEY, Z, Y, extra_fields=(*names, "mean_accept_prob", "accept_prob", "adapt_state.step_size")
+    )
+    extra = sampler.get_extra_fields()
+    assert_moments(extra["energy"] - extra["potential_energy"], 0.5, 0.5**0.5)
+    assert extra["mean_accept_prob"][-1] == pytest.approx(extra["accept_prob"].mean(), abs=0.03)
+    assert extra["num_steps"].min() >= 1
+    assert extra["adapt_state.step_size"].min() > 0
+
+
+def test_warmup_then_run_with_a_potential_fn():
+    sampler = mcmc(VPSA(potential_fn=lambda z: (z - 2) ** 2 / 2))
+    sampler.warmup(KEY, init_params=0.0)
+    sampler.run(jax.random.key(1))
+    assert_moments(sampler.get_samples(), 2, 1)
+
+
+def test_data_changed_in_place_reach_a_loop_that_mcmc_has_compiled(monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    sampler, z = mcmc(line, progress_bar=True), Z.copy()
+    for _ in range(2):
+        sampler.run(KEY, z, Y)
+        assert_moments(draws(sampler), *line_posterior(z, Y))
+        np.testing.assert_allclose(draws(sampler, "mu"), draws(sampler)[:, None] * z, atol=1e-5)
+        z *= -2
+
+
+def test_a_simulation_study_under_jit_and_vmap():
+    def study(key, y):
+        sampler = mcmc(line, num_chains=2, chain_method="vectorized")
+        sampler.run(key, Z, y)
+        return sampler.get_samples()["x"], VPSA(line).run(key, Z, y)
+
+    ys = np.outer([1, -1, 3], Y)
+    chains, fits = jax.jit(jax.vmap(study))(jax.random.split(KEY, 3), ys)
+    assert fits.converged.all()
+    for i, y in enumerate(ys):
+        for x in (chains[i], fits.samples["x"][i].ravel()):
+            assert_moments(x, *line_posterior(Z, y))
+        exact = stats.multivariate_normal.logpdf(y, cov=np.eye(len(Z)) + 9 * np.outer(Z, Z))
+        assert fits.log_evidence[i].mean() == pytest.approx(exact, abs=0.05)
+
+
+def test_a_failed_check_under_jit_cannot_pass_for_an_answer():
+    with pytest.raises(Exception, match="proper prior"):
+        jax.block_until_ready(jax.jit(VPSA(improper).run)(KEY))
+    with pytest.warns(ConvergenceWarning, match="proper prior"):
+        assert not jax.jit(VPSA(improper, on_failure="warn").run)(KEY).converged

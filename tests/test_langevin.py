@@ -42,7 +42,7 @@ def test_matches_the_papers_loop_on_the_same_noise():
     path_rng = generator([*key_words(KEY), 1], Purpose.PATH, 0)
     replay.new_stream(path_rng)  # spent on inspecting the start
     y, w = start_and_noise(path_rng, steps)
-    x, z = start_and_noise(generator(key_words(KEY), Purpose.DRAWS, 0), count)
+    x, z = start_and_noise(generator([*key_words(KEY), 1], Purpose.DRAWS), count)
 
     def estimate(x, y):
         return -x + 2 * (x - y) * np.exp(-((x - y) ** 2) / 2)

@@ -1,6 +1,7 @@
 """Saved fits."""
 
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -156,3 +157,65 @@ def test_phases_and_warps_are_saved(tmp_path):
     jax.tree.map(
         np.testing.assert_array_equal, *([vars(p) for p in f.phases] for f in (fit, loaded))
     )
+
+
+def test_any_altered_entry_is_damage(line_fit, tmp_path):
+    line_fit.save(path := tmp_path / "fit.npz")
+    arrays, old = dict(np.load(path)), dict(np.load(DATA / "format_3_adaptive.npz"))
+    altered = [
+        *({n: a for n, a in arrays.items() if n != lost} for lost in ("checksum", "samples/mu")),
+        arrays | {"paths/0/cloud": 2 * arrays["paths/0/cloud"]},
+        *(arrays | {"header": text} for text in ("[]", '{"format": "4"}', '{"format": 0}')),
+        *({n: a for n, a in old.items() if n != lost} for lost in ("positions", "paths/1/cloud")),
+        old | {"positions": old["positions"][:, :3]},
+    ]
+    for entries in altered:
+        np.savez(path, **entries)
+        with pytest.raises(ValueError, match="truncated, damaged, or not a saved fit"):
+            load(path, line, Z, Y)
+
+
+def test_a_file_records_the_run_and_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "fit.npz").touch(0o640)
+    fit = run(line, Z, y := Y.copy(), key=jax.random.key(3, impl="rbg"))
+    y += 1
+    fit.save(path)
+    assert path.stat().st_mode & 0o777 == 0o640
+    assert load(path, line, Z, Y).rng_key == fit.rng_key
+
+
+def test_a_change_that_only_the_tails_show_is_noticed(tmp_path):
+    def model(cut, edge):
+        def run_it():
+            x = numpyro.sample("x", dist.Normal())
+            numpyro.deterministic("rare", x > cut)
+            numpyro.factor("bump", 1.0 * (x < -edge))
+
+        return run_it
+
+    run(model(2.0, 2.0), num_chains=1).save(path := tmp_path / "fit.npz")
+    for changed, site in (((2.5, 2.0), "rare"), ((2.0, 2.5), "bump")):
+        with pytest.raises(ValueError, match=f"'{site}' has changed"):
+            load(path, model(*changed))
+
+
+def timed():
+    numpyro.deterministic("time", 1.7e9 + numpyro.sample("x", dist.Normal()))
+
+
+def test_float64_stays_whole_outside_x64():
+    with jax.enable_x64(True):
+        fit = run(timed)
+    copy = pickle.loads(pickle.dumps(fit))
+    assert_same(fit, copy)
+    for samples in (copy.get_samples(), copy.sample(KEY, 1000)):
+        assert_moments(samples["time"], 1.7e9, 1)
+
+
+def far(key):
+    return {"x": 5 + jax.random.normal(key)}
+
+
+def test_a_pickle_keeps_an_init_function():
+    fit = run(spring, dynamics=Langevin(0.1, 5, init=far))
+    assert_same(fit, pickle.loads(pickle.dumps(fit)))

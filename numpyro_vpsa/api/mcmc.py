@@ -132,7 +132,7 @@ class Kernel(MCMCKernel):
         require_key(rng_key[0] if batch else rng_key)
         example = jax.tree.map(lambda leaf: np.zeros(jnp.shape(leaf)[len(batch) :]), init_params)
         problem = self._problem(model_args, model_kwargs or {}, example)
-        start = np.zeros((*batch, 0), problem.target.dtype)
+        start: Any = np.zeros((*batch, 0), problem.target.dtype)
         if init_params is not None:
             start = lowering.flattened(problem, init_params, batch)
         count = np.zeros(batch, np.int32)

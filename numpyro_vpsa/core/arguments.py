@@ -63,8 +63,9 @@ def require_memory(what: str, size: float) -> None:
     """Refuse a result of ``size`` bytes that the machine cannot hold."""
     if size > (total := machine.memory()):
         raise ValueError(
-            f"{what} would take {size / 2**30:,.1f} GiB, and this process may use {total / 2**30:,.1f} "
-            "GiB of memory. Ask for fewer, and call fit.sample repeatedly for more."
+            f"{what} would take {size / 2**30:,.1f} GiB, and this process may use "
+            f"{total / 2**30:,.1f} GiB of memory. Ask for fewer, and "
+            "call fit.sample repeatedly for more."
         )
 
 

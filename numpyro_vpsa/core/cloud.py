@@ -6,6 +6,7 @@ import numpy as np
 
 # Single precision is slow on subnormal numbers, so smaller weights count as zero.
 _LEAST_LOG_WEIGHT = -60.0
+_LIGHT = 0.2  # of a typical weight; thinning below it adds a few percent to a mean's variance
 
 
 class Cloud(NamedTuple):
@@ -60,3 +61,11 @@ def resample(rng: np.random.Generator, weight: np.ndarray, count: int) -> np.nda
     cumulative = weight[order].cumsum()
     marks = (np.arange(count) + 1 - rng.random()) / count * cumulative[-1]
     return order[np.searchsorted(cumulative, marks)]
+
+
+def thinned(rng: np.random.Generator, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that matter, and their weights, of sum one. Light rows are kept by chance."""
+    chances = np.minimum(weight / (_LIGHT * np.mean(weight**2)), 1)
+    rows = np.flatnonzero(rng.random(len(weight)) < chances)
+    kept = weight[rows] / chances[rows]
+    return rows, kept / kept.sum()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def empirical_field(target: Target, points: Array, batch_key: Array = _NO_BATCH)
     return field
 
 
-def empirical_means(target: Target, field: Field, points: Array) -> Field:
+def empirical_means(target: Target, field: Any, points: Array) -> Any:
     """``field`` with the means of those points. Each sweep settles one more level of nesting."""
     for _ in range(target.nesting if field.mean.size else 0):
         features = jax.vmap(target.features, (0, None))(points, field)

@@ -27,13 +27,13 @@ _Excess = dict[tuple[str, str], Any]
 
 
 def require_indices_in_bounds(program: Program) -> None:
-    """Refuse an index that the data put out of bounds, unless its statement names a ``mode``."""
+    """Refuse an index that the data put out of bounds, unless its source names a ``mode``."""
     if (audit := _audit(program.code)) is None:
         return
     for (kind, place), excess in jax.device_get(_evaluate(*audit, program)).items():
-        if excess > 0 and _is_careless(kind, statement := _statement(place)):
+        if excess > 0 and _is_careless(kind, source := _expression(place)):
             raise ValueError(
-                f"An index is out of bounds by {excess} at {place}: {statement or 'no source'}. "
+                f"An index is out of bounds by {excess} at {place}: {source or 'no source'}. "
                 "Indices start at 0, so subtract 1 from labels that start at 1. If it is meant, "
                 "name a mode, as in x.at[index].get(mode='clip')."
             )
@@ -49,7 +49,7 @@ def _audit(code: Code) -> tuple[Program, tuple[Any, ...]] | None:
     """A program with the same inputs, and those of its outputs that only the data decide."""
     if not _indexes(code.jaxpr):
         return None
-    avals = [v.aval for v in code.jaxpr.invars]
+    avals: list[Any] = [v.aval for v in code.jaxpr.invars]
     types = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
     audit = stage(lambda *inputs: _walk(code.jaxpr, inputs, "")[1], *types)
     free = range(len(types) - code.arity, len(types))
@@ -122,21 +122,22 @@ def _excess(equation: Any, operands: list[Any]) -> jax.Array | None:
     return jnp.max(jnp.maximum(starts - last, -starts), initial=0)
 
 
-def _is_careless(kind: str, statement: str) -> bool:
+def _is_careless(kind: str, source: str) -> bool:
     """JAX's own functions drop writes on purpose, so only one that is spelt out counts."""
-    spelt = kind in _READS or re.search(r"\.at\[|segment_", statement)
-    return bool(spelt) and "mode=" not in statement
+    spelt = kind in _READS or re.search(r"\.at\[|segment_", source)
+    return bool(spelt) and "mode=" not in source
 
 
-def _statement(place: str) -> str:
-    """The source of the statement at ``file:line:column (function)``, if there is any."""
-    match = re.match(r"(.*?):(\d+)(:\d+)? \(", place)
+def _expression(place: str) -> str:
+    """The source of the expression at ``file:line:column (function)``, if there is any."""
+    match = re.match(r"(.*?):(\d+):(\d+) \(", place)
     if match is None:
         return ""
-    tree, line = ast.parse("".join(linecache.getlines(match[1]))), int(match[2])
+    tree, spot = ast.parse("".join(linecache.getlines(match[1]))), (int(match[2]), int(match[3]))
+    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Call | ast.Subscript)]
+    starting = [node for node in nodes if (node.lineno, node.col_offset) == spot]
+    # A method that is called on a later line is placed at its own name.
     around = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+        n for n in nodes if (n.lineno, n.col_offset) < spot < (n.end_lineno, n.end_col_offset)
     ]
-    return ast.unparse(around[-1]).splitlines()[0] if around else ""
+    return next(map(ast.unparse, [*starting, *around[::-1]]), "")

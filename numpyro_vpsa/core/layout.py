@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# The longest step on a logarithmic scale. Near a bound the energy is a plateau to get lost on.
 LOG_STRIDE = 1.0
 
 
@@ -63,7 +64,7 @@ class Population(NamedTuple):
     """The units of a hierarchical model, of which the particle is one."""
 
     plate: str
-    count: int
+    size: int
     axes: tuple[tuple[str, int], ...]  # of the units, in each site that the particle has
     decentred: tuple[tuple[str, ...], ...]  # sites that were put in non-centred form, by round
 
@@ -92,7 +93,7 @@ class Layout:
 
     @property
     def strides(self) -> np.ndarray:
-        """How far each param may move at once. Near a bound the energy is a plateau to get lost on."""
+        """How far each param may move at once."""
         return np.where(self.params.flags(self.bounded), LOG_STRIDE, np.inf)
 
     @property

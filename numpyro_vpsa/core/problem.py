@@ -99,7 +99,7 @@ class Problem:
         return not self.target.layout.interacting and bool(self.target.temperature == 1)
 
     def checked(self) -> "Problem":
-        """With real data that JAX would not misread, and only those of ``branch`` that are valid."""
+        """With data that JAX would not misread, and only the valid points of ``branch``."""
         require_sound_data(self.target.program, self.call)
         params, points = jax.device_get((self.target.params, self.branch))
         if points is not None and not len(points := points[np.isfinite(points).all(1)]):

@@ -29,8 +29,8 @@ def spoilt(values: np.ndarray) -> np.ndarray:
 def refusal(what: str, values: np.ndarray) -> ValueError:
     narrow = jax.dtypes.canonicalize_dtype(values.dtype)
     return ValueError(
-        f"{what} holds values such as {values[spoilt(values)].flat[0]}, which {narrow} cannot keep. "
-        "Centre and rescale them first, or call numpyro.enable_x64()."
+        f"{what} holds values such as {values[spoilt(values)].flat[0]}, which {narrow} cannot "
+        "keep. Centre and rescale them first, or call numpyro.enable_x64()."
     )
 
 

@@ -54,9 +54,9 @@ def as_given_or_as_arrays(use: Callable[[Call], T], call: Call) -> T:
     """
     try:
         return use(call)
-    except (TypeError, AttributeError):
+    except (TypeError, AttributeError, ValueError):
         given = dict(enumerate(call.args)) | dict(call.kwargs)
-        arrays = {name: _converted(value, name) for name, value in given.items()}
+        arrays: dict[Any, Any] = {name: _converted(value, name) for name, value in given.items()}
         if all(arrays[name] is value for name, value in given.items()):
             raise
     args = tuple(arrays.pop(place) for place in range(len(call.args)))

@@ -64,7 +64,7 @@ class MixedModel(trace.Transformed):
         for name, site in seen.shared.items():
             numpyro.factor(f"{name}_prior", jnp.sum(rate * jnp.sum(_log_prob(site))))
         rows = {name: _log_prob(site) for name, site in seen.observed.items()}
-        totals = sum(_by_unit(rows[n], owners, groups.count) for n, owners in groups.owners.items())
+        totals = sum(_by_unit(rows[n], owners, groups.size) for n, owners in groups.owners.items())
         score = jnp.sum(mean_field(f"{self.unit}_log_density", totals, log=True))
         if strays := [
             rows[n].ravel()[np.flatnonzero(o == NOBODY)]
@@ -76,7 +76,7 @@ class MixedModel(trace.Transformed):
         axes = tuple(groups.axes.items())
         trace.note(
             learning_rate=self.learning_rate,
-            population=Population(self.unit, groups.count, axes, rounds),
+            population=Population(self.unit, groups.size, axes, rounds),
         )
 
     def _grouping(self, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, Grouping]:

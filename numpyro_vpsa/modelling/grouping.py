@@ -25,7 +25,7 @@ _ALIKE = 1e-4  # the relative gap between units that rounding can explain
 class Grouping(NamedTuple):
     """How a model's sites relate to its units."""
 
-    count: int
+    size: int
     axes: dict[str, int]  # of the units, in each site that the population has one law for
     owners: dict[str, np.ndarray]  # of each entry of an observed site's log density
     unalike: tuple[str, ...]  # latents whose prior differs between units
@@ -164,7 +164,7 @@ def _examine(
 ) -> dict[Any, Any]:
     """For each output: three patterns of what it feels, and its value when all units are equal.
 
-    Slopes see through products with zero, NaN sees through underflow, and a finite change sees a step.
+    Slopes see through products with zero, NaN through underflow, and a finite change sees a step.
     """
     where = start(start.code.outputs, np.zeros(2, np.uint32))
     rng = np.random.default_rng(0)

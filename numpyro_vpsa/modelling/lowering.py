@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import KEY, vector
+from ..core.gathers import without_idle_gathers
 from ..core.layout import Layout, Packing, Plates
 from ..core.problem import CENTRE, SPREAD, Call, Problem
 from ..core.program import Program, stage
@@ -94,7 +95,7 @@ def continuing(problem: Problem, samples: Mapping[str, Any], params: Mapping[str
     )
 
 
-def unconstrained(problem: Problem, samples: Mapping[str, Any], source: str) -> jax.Array:
+def unconstrained(problem: Problem, samples: Mapping[str, Any], source: str) -> Any:
     """Pack constrained draws into rows of positions. Any outside the support are not finite."""
     latents, call = problem.target.layout.latents, problem.call
     assert call is not None
@@ -116,7 +117,7 @@ def unconstrained(problem: Problem, samples: Mapping[str, Any], source: str) -> 
 
 
 def survey(call: Call, strategy: Callable[..., Any] | None = None) -> tuple[Layout, Program, float]:
-    """Find a model's layout, a program from a key to μ₀ at the initial params, and its learning rate."""
+    """A model's layout, a program from a key to μ₀ at the first params, and its learning rate."""
     layouts, notes = [], {}
 
     def start(key: jax.Array, _: jax.Array) -> dict[Any, jax.Array]:
@@ -190,7 +191,7 @@ def _lower(call: Call, layout: Layout) -> Program:
                 outputs[Kind.CLOSURE, name] = pair_energy(run, name, value, value)
         return outputs
 
-    program = _stage_terms(terms, layout)
+    program = _stage_terms(without_idle_gathers(terms) if layout.population else terms, layout)
     for name in layout.pairs:
         if any(program.reads((Kind.CLOSURE, name), argument) for argument in (POSITION, MEANS)):
             raise ValueError(

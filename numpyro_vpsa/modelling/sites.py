@@ -53,8 +53,8 @@ def is_predicted(site: Site) -> bool:
 
 def is_param(site: Site) -> bool:
     """Whether a site is a ``param`` with an array for its value."""
-    structure = jax.tree.structure(site.get("value"))
-    return site["type"] == "param" and structure == jax.tree.structure(0)
+    value = site.get("value")
+    return site["type"] == "param" and value is not None and jax.tree_util.all_leaves([value])
 
 
 def is_subsampled(site: Site) -> bool:

@@ -76,8 +76,8 @@ def capture(model: Any, args: tuple[Any, ...], kwargs: Values, **options: bool) 
             return dataclasses.replace(model, model=surrounded(model.model))
         return _Surrounded(model, tuple(around))
 
-    arguments = data.snapshot((tuple(args), dict(kwargs)))
-    return Call(surrounded(model) if around else model, *arguments, **options)
+    args, kwargs = data.snapshot((tuple(args), dict(kwargs)))
+    return Call(surrounded(model) if around else model, args, kwargs, **options)
 
 
 @contextlib.contextmanager
@@ -114,7 +114,7 @@ class Population(Observations):
     def __enter__(self) -> "Population":
         self.fields: dict[str, Site] = {}
         self.pairs: dict[str, Site] = {}
-        self.names: set[str] = set()
+        self.kinds: dict[str, str] = {}
         self.notes: dict[str, Any] = {}
         super().__enter__()
         return self
@@ -128,10 +128,11 @@ class Population(Observations):
             self.notes |= msg["value"]
         if kind in ("noise_key", "note") or "probe" in msg:
             msg["stop"] = True
-        elif kind in ("sample", "deterministic", "mean_field"):
-            if name in self.names:
+        elif kind in ("sample", "deterministic", "mean_field", "plate"):
+            # A trace lets a plate overwrite a site of its name, and that site's density with it.
+            if name in self.kinds and not kind == self.kinds[name] == "plate":
                 raise ValueError(f"Two sites are named {name!r}. Give each its own name.")
-            self.names.add(name)
+            self.kinds[name] = kind
         if isinstance(self.fn, Call) and self.fn.periodic and sites.is_angle(msg):
             msg["infer"] = msg["infer"] | {sites.PERIODIC: True}
         if kind in ("mean_field", "pairwise_energy"):

@@ -75,7 +75,11 @@ def elpd(held_out: HeldOut, draws: int) -> Any:
         xarray.DataArray(v, {"unit": range(len(v))}) for v in (logs, np.nan * logs)
     )
     total, error = logs.sum(), np.sqrt(len(logs) * logs.var())
-    shared = {"n_samples": draws, "n_data_points": len(logs), "warning": held_out.doubtful}
+    shared: dict[str, Any] = {
+        "n_samples": draws,
+        "n_data_points": len(logs),
+        "warning": held_out.doubtful,
+    }
     freedom = held_out.within.sum() - total
     if arviz.__version__.startswith("0."):
         entries = {"elpd_loo": total, "se": error, "p_loo": freedom} | shared
@@ -121,7 +125,7 @@ def build(
         site = sites.get(name) if group != "sample_stats" else None
         if site and group == "log_likelihood":
             site = site._replace(event_dim=0)
-        kept = (present or {}).get(name) if group in _ABOUT_DATA else None
+        kept: Any = (present or {}).get(name) if group in _ABOUT_DATA else None
         if masked := site is not None and kept is not None and not kept.all():
             events = values.shape[values.ndim - (site.event_dim or 0) :]
             values = np.broadcast_to(values, (*values.shape[: len(leading)], *kept.shape, *events))

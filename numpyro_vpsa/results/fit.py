@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -19,7 +19,7 @@ from ..core.arguments import (
     require_key,
     require_memory,
 )
-from ..core.arrays import Arrays, stack
+from ..core.arrays import Array, Arrays, stack
 from ..core.problem import Call
 from ..core.target import Kind
 from ..modelling import lowering, trace
@@ -29,7 +29,8 @@ from .resampling import Bootstrap
 
 _PHASE_DRAWS = 4096  # of a fit's own phase, which is enough to start from it
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 Method = Callable[Concatenate["Fit", P], T]
 
 
@@ -107,13 +108,13 @@ class Fit(Record):
 
     @property
     @_on_device
-    def params(self) -> dict[str, jax.Array]:
+    def params(self) -> Mapping[str, Array]:
         """The shared values: each ``numpyro.param`` that was learnt, on its own scale."""
         return self.shared_values()
 
     @property
     @_on_device
-    def standard_errors(self) -> dict[str, jax.Array]:
+    def standard_errors(self) -> Mapping[str, Array]:
         """The sampling errors of ``params``, from the curvature of the profiled free energy."""
         return self.shared_errors()
 
@@ -215,7 +216,7 @@ class Fit(Record):
         return arviz.convert(self, coords, dims, log_likelihood, posterior_predictive)
 
     @_on_device
-    def sample(self, rng_key: jax.Array, num_samples: int) -> dict[str, jax.Array]:
+    def sample(self, rng_key: jax.Array, num_samples: int) -> Mapping[str, Array]:
         """Replay that many new draws in all from the stored paths, chain after chain.
 
         The same key gives the same draws. They share the paths' error, which was sized
@@ -226,7 +227,7 @@ class Fit(Record):
         return draws.resample(self.problem, self.paths, words, total)
 
     @_on_device
-    def predict(self, rng_key: jax.Array, *args: Any, **kwargs: Any) -> dict[str, jax.Array]:
+    def predict(self, rng_key: jax.Array, *args: Any, **kwargs: Any) -> Mapping[str, Array]:
         """Run the model at new arguments once per draw, as ``Predictive`` does.
 
         Returns every observable and deterministic site. Mean fields are recomputed at the
@@ -237,21 +238,21 @@ class Fit(Record):
         return predict.predict(self, rng, args, kwargs)
 
     @_on_device
-    def log_predictive_density(self, *args: Any, **kwargs: Any) -> dict[str, jax.Array]:
-        """``log E p(yᵢ | x)`` for each held-out observation by site, or for each held-out unit."""
+    def log_predictive_density(self, *args: Any, **kwargs: Any) -> Mapping[str, Array]:
+        """``log E p(yᵢ | x)`` for each held-out observation or unit, by site or plate."""
         return predict.log_predictive_density(self, args, kwargs)
 
     @_as_fitted
     def unit_posteriors(self, prob: float = 0.9) -> dict[str, Arrays]:
         """Each unit's own posterior, ``p(θ | yᵢ) ∝ p(yᵢ | θ) Q(θ)``, under the log score.
 
-        Returns, for each latent and deterministic site, its ``mean``, ``sd``, and central interval ``lower`` to
-        ``upper``. The leading axes run over the units.
+        Returns, for each latent and deterministic site, its ``mean``, ``sd``, and central
+        interval ``lower`` to ``upper``. The leading axes run over the units.
         """
         return predict.unit_posteriors(self, prob)
 
     @_on_device
-    def unit_draws(self, rng_key: jax.Array, *args: Any, **kwargs: Any) -> dict[str, jax.Array]:
+    def unit_draws(self, rng_key: jax.Array, *args: Any, **kwargs: Any) -> Mapping[str, Array]:
         """Under ``empirical_bayes``, draws of the original model's sites, ready for ``Predictive``.
 
         Each unit is drawn from its own posterior, and the shared sites are at their estimates.

@@ -92,7 +92,9 @@ def _histograms(
         ends = np.concatenate([np.quantile(values, span) for values in finite.values()])
         for label, values in finite.items():
             bins = int(np.clip(1.5 * np.sqrt(values.size), 10, 50))
-            ax.hist(values, bins, (ends.min(), ends.max()), density=True, alpha=0.5, label=label)
+            ax.hist(
+                values, bins, range=(ends.min(), ends.max()), density=True, alpha=0.5, label=label
+            )
         ax.set_xlabel(summary.label(name, index), parse_math=False)
     axes[0].set_ylabel("density")
     return figure, [(ax, *entry) for ax, entry in zip(axes, entries, strict=True)]

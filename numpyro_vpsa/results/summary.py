@@ -37,7 +37,7 @@ def summarise(
             between = samples[name].mean(1).var(0, ddof=1) / chains if chains > 1 else np.nan
             columns["mcse"] = np.sqrt(np.maximum(independent, between))
         if population:
-            columns["sampling_error"] = columns["std"] / np.sqrt(population.count)
+            columns["sampling_error"] = columns["std"] / np.sqrt(population.size)
     return summary
 
 
@@ -52,11 +52,12 @@ def format_sites(fit: Record, summary: dict[str, Arrays]) -> str:
     parts = [format_summary(summary)]
     if population:
         parts = [
-            f"The population of {population.count} units in plate {population.plate!r}, at learning "
-            f"rate {fit.problem.target.learning_rate:.3g}. These sites vary between units:",
+            f"The population of {population.size} units in plate {population.plate!r}, "
+            f"at learning rate {fit.problem.target.learning_rate:.3g}. "
+            "These sites vary between units:",
             *parts,
             "std and the interval describe how units differ. mcse is only the error of computing\n"
-            "the mean. Its error from having these units and no others is at least sampling_error,\n"
+            "the mean. Its error from having just these units is at least sampling_error,\n"
             "and fit.bootstrap measures it.",
         ]
     if values := fit.shared_values():

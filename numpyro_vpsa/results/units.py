@@ -59,7 +59,7 @@ def posteriors(
     population, problem = _population(fit), fit.problem
     if new := bool(args or kwargs):
         problem = _scored(fit, args, kwargs)
-    name, units = f"{population.plate}_log_density", problem.target.layout.population.count  # type: ignore[union-attr]
+    name, units = f"{population.plate}_log_density", problem.target.layout.population.size  # type: ignore[union-attr]
     require_memory(
         f"Draws of {units:,} units",
         16.0 * len(fit.paths) * count * units * problem.target.dimension,
@@ -157,7 +157,7 @@ def _scored(fit: Record, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Pr
         raise ValueError(
             f"At these arguments a unit has latents {dict(theirs.latents.shapes)} and shares "
             f"{dict(theirs.params.shapes)}, but the fit has {dict(ours.latents.shapes)} and "
-            f"{dict(ours.params.shapes)}. Pass the new units' observations, and keep the other sizes."
+            f"{dict(ours.params.shapes)}. Pass the new units' observations."
         )
     return problem
 
@@ -217,7 +217,7 @@ class _Whole:
             "The sites of all the units",
             2.0 * positions[..., 0, 0].size * self.program.size(outputs),
         )
-        block, chains = replay.block_size(self.program.width(outputs, 0)), []
+        block, chains = replay.block_size(self.program.width(outputs, 0)), list[Any]()
         for x, path in zip(positions, self.fit.paths, strict=True):
             keys = rng.integers(2**32, size=(len(x), 2), dtype=np.uint32)
             run = partial(_run, self.program, outputs, path.field.params)

@@ -1,6 +1,7 @@
 """Where the params start, and whether the model can tell them apart at all."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +75,7 @@ def first_params(problem: Problem, context: Context) -> np.ndarray:
 def _widths(
     objective: Objective, vector: np.ndarray, units: np.ndarray, size: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Each coordinate's width by its curvature. The Gaussian's are independent enough to share a probe."""
+    """Each coordinate's width by its curvature. The Gaussian's coordinates share two probes."""
     slope, curvature = objective(vector)[1], np.zeros(len(vector))
     for rows in [*np.split(np.arange(2 * size), 2), *np.arange(2 * size, len(vector))]:
         step = np.zeros(len(vector))
@@ -118,7 +119,7 @@ def require_identified(state: State, context: Context) -> None:
     _, sizes, directions = np.linalg.svd(own - moving @ np.linalg.lstsq(moving, own)[0], False)
     if sizes[-1] < _CONFOUNDED:
         weights = np.abs(directions[sizes < _CONFOUNDED]).max(0)
-        entries = np.flatnonzero(weights > _CONFOUNDED**0.5)
+        entries = np.flatnonzero(weights > _CONFOUNDED**0.5).tolist()
         names = list(dict.fromkeys(map(target.layout.params.owner, entries)))
         raise ValueError(
             f"The data cannot identify the shared value of {' and '.join(map(repr, names))}: some "
@@ -129,9 +130,10 @@ def require_identified(state: State, context: Context) -> None:
 
 @jit_quickly
 @jax.value_and_grad
-def _objective(vector: Array, target: Target, normal: Array) -> jax.Array:
+def _objective(vector: Any, target: Target, normal: Array) -> jax.Array:
     """At a learning rate of 1, where neither the data nor the entropy make a narrow valley."""
-    centre, log_scale, params = jnp.split(vector, [target.dimension, 2 * target.dimension])
+    centre, log_scale = jnp.split(vector[: 2 * target.dimension], 2)
+    params = vector[2 * target.dimension :]
     x = centre + jnp.exp(log_scale) * normal
     field = empirical_means(target, target.empty_field()._replace(params=params), x)
     jacobians = jax.vmap(lambda x: target.evaluate([JACOBIAN], x, field)[JACOBIAN])(x)
@@ -148,10 +150,10 @@ def _objective(vector: Array, target: Target, normal: Array) -> jax.Array:
 
 @jit_quickly
 def _effects(change: Array, target: Target, field: Field, x: Array, mixing: Array) -> jax.Array:
-    """``(particles, outputs, changes)``: derivatives in the params, then in shifts and stretches."""
+    """``(particles, outputs, changes)``: derivatives in the params, shifts and stretches."""
     reads, size = target.program.reads, field.params.size
     sites = [s for s in target.outputs(Kind.ENERGY) if reads(s, POSITION) or reads(s, MEANS)]
-    own = [site for site in sites if reads(site, POSITION)]
+    own = [site for site in sites if site[1] in target.layout.latents.names]
 
     # Each particle sees other means, so that a loss of the means shows more than one number.
     features = jax.vmap(target.features, (0, None))(x, field)
@@ -163,7 +165,7 @@ def _effects(change: Array, target: Target, field: Field, x: Array, mixing: Arra
         if shift.size:
             moved = x + shift + stretch * (x - x.mean(0))
 
-        def one(x: Array, partner: Array, mean: Array) -> jax.Array:
+        def one(x: Array, partner: Array, mean: Any) -> jax.Array:
             at = shared._replace(mean=mean)
             terms = target.evaluate([*sites, JACOBIAN], x, at)
             volume = terms.pop(JACOBIAN) + stretch.sum()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.cloud import efficiency, log_mean_exp
+from ..core.cloud import log_mean_exp
 from ..core.field import Field
 from ..core.solution import Cause, Finding
 from . import checks, loop, tempered
@@ -22,7 +22,8 @@ _CHANCE = 3.0  # errors of its own, within which a step is noise
 _PATIENCE = 60  # steps; each at least changes the law as far as weights can follow
 _BACKTRACK, _BACKTRACKS = 0.6, 40
 _OVERSHOOT = 0.5  # of the slope along a step, which may have turned by its end
-_MISPREDICTION = 0.5  # of a log mean's value after a step
+_MISPREDICTION = 0.5  # of the log means after a step, as a root mean square
+_RUNAWAY = 2.0  # strides from a start that was already near any minimum
 _FIRST_TILT = 1.5  # sd of the largest tilt that is even tried
 _FLATTEST = 1e-7  # of the largest scaled curvature, below which one is only rounding
 _MARGIN = 1.3  # on the size of cloud that an error calls for
@@ -35,7 +36,8 @@ class _Newton(NamedTuple):
     size: float
     noise: float
     tilt: float  # in sd of the law
-    covariance: np.ndarray | None  # None unless the free energy curves upwards
+    covariance: np.ndarray
+    convex: bool  # whether the free energy curves upwards in every direction
     worst: int  # the entry that is furthest from its optimum
 
 
@@ -67,48 +69,47 @@ def _in_turn(legs: Sequence[Leg], state: State, context: Context) -> Stages:
 def _learning(settle: Sequence[Leg], final: bool) -> Leg:
     def leg(state: State, context: Context) -> Stages:
         goal = checks.param_tolerance(context.num_samples) if final else _ROUGH
-        for turn in range(_PATIENCE):
+        # An interacting model's cloud arrives tempered.
+        legs, origin = settle[state.target.layout.interacting :], state.field.params
+        for _ in range(_PATIENCE):
             finding = None
-            # A cloud that has just been tempered or refined needs it no second time.
-            legs = settle if turn or not state.target.layout.interacting else settle[1:]
             for state, finding in _in_turn(legs, state, context):  # noqa: B020
                 if finding:
-                    yield state, finding
+                    yield state, _runaway(state, origin) or finding
             if finding:
                 return
             context.announce("learning the params")
-            known = profile(state, context)
+            known, legs = profile(state, context), settle
             newton = _newton(known, state.target.learning_rate)
             state = state.charged(state.field.params.size, state.cloud.size, context)
             near = newton.size < max(_LAST_STEP if final else _ROUGH, _CHANCE * newton.noise)
             if near and not final:
-                yield state, None
+                yield _stepped(state, known, newton, context) if newton.convex else state, None
                 return
-            if (
-                near
-                and newton.noise < goal
-                and newton.tilt < _LAST_TILT
-                and newton.covariance is not None
-            ):
+            if near and newton.noise < goal and newton.tilt < _LAST_TILT and newton.convex:
                 state = _displaced(state, known, newton.step, context)[0]
                 yield state.noted(covariance=newton.covariance.tolist()), None
                 return
             site = state.target.layout.params.owner(newton.worst)
-            cause = Cause.UNLEARNT if newton.covariance is not None else Cause.FLAT_PROFILE
+            cause = Cause.UNLEARNT if newton.convex else Cause.FLAT_PROFILE
             yield state, Finding(cause, max(newton.size, newton.noise), goal, site)
-            wanted = (
-                state.cloud.size
-                * _MARGIN
-                * max(
-                    newton.noise / goal,
-                    newton.tilt / _LAST_TILT * (newton.size < _CHANCE * newton.noise),
-                )
-                ** 2
-            )
-            count = grown(state, wanted, context) if near else state.cloud.size
-            state = _stepped(_renewed(state, count, context), known, newton, context)
+            state = _stepped(state, known, newton, context)
+            state = _renewed(state, _wanted(newton, goal) if near else 1.0, context)
 
     return leg
+
+
+def _wanted(newton: _Newton, goal: float) -> float:
+    """The factor on the cloud that would quieten a step enough."""
+    by_chance = newton.size < _CHANCE * newton.noise
+    return _MARGIN * max(newton.noise / goal, by_chance * newton.tilt / _LAST_TILT) ** 2
+
+
+def _runaway(state: State, origin: np.ndarray) -> Finding | None:
+    """A law that cannot follow a param towards its bound shows that there is no minimum."""
+    strides = np.abs(state.field.params - origin) / state.target.layout.strides
+    site = state.target.layout.params.owner(int(strides.argmax()))
+    return Finding(Cause.FLAT_PROFILE, site=site) if strides.max() > _RUNAWAY else None
 
 
 def _newton(known: Profile, learning_rate: float) -> _Newton:
@@ -125,16 +126,17 @@ def _newton(known: Profile, learning_rate: float) -> _Newton:
     step, covariance = root.T @ whitened, root.T @ root
     return _Newton(
         step,
-        float(np.linalg.norm(whitened) / np.sqrt(len(step)) ** 0.5),
+        float(np.linalg.norm(whitened) / len(step) ** 0.25),
         slope_error(known, root / learning_rate),
         float(np.sqrt(max(step @ known.tilts @ step, 0))),
-        None if concave.any() else covariance,
+        covariance,
+        not concave.any(),
         int(np.argmax(step**2 / np.diag(covariance))),
     )
 
 
-def _renewed(state: State, count: int, context: Context) -> State:
-    """A cloud that the step was not fitted to, so that ``log Z`` stays unbiased."""
+def _renewed(state: State, growth: float, context: Context) -> State:
+    count = grown(state, growth * state.cloud.size, context)
     if not state.target.layout.interacting:
         return tempered.moved(state, count, context)[0]
     state, trial = tempered.renewed(state, count, context)
@@ -153,7 +155,9 @@ def _stepped(state: State, known: Profile, newton: _Newton, context: Context) ->
                 before = before or _surveyed(state, known, newton)
                 slope, means = _surveyed(after, known, newton)
                 turned = slope - before[0] > (1 + _OVERSHOOT) * abs(known.slope @ newton.step)
-                if not turned and (np.abs(means - before[1]) < _MISPREDICTION).all():
+                if not turned and np.sum((means - before[1]) ** 2) <= _MISPREDICTION**2 * len(
+                    means
+                ):
                     return tempered.refitted(after, context)
         except loop.NOT_FINITE:
             pass
@@ -180,21 +184,15 @@ def _displaced(
     state: State, known: Profile, step: np.ndarray, context: Context
 ) -> tuple[State, np.ndarray]:
     """With the params, the field and the cloud moved together; and each particle's tilt."""
-    motion, cloud = known.velocities.flow(step), state.cloud
-    after = state._replace(field=_predicted(state, known, step))
-    walkers = after.energies(motion(cloud.position), context)
-    tilts = walkers.energy.astype(float) - cloud.energy - motion.log_volume
-    moved = walkers.weighted(cloud.log_weight - log_mean_exp(cloud.log_weight) - tilts)
-    optima = state.optima._replace(
-        means=motion(state.optima.means), factors=motion.linear(state.optima.factors.mT).mT
+    motion, optima, scouts = known.velocities.flow(step), state.optima, state.scouts
+    after, tilts = tempered.reweighted(state, _predicted(state, known, step), motion, context)
+    optima = optima._replace(
+        means=motion(optima.means), factors=motion.linear(optima.factors.mT).mT
     )
-    scouts = state.scouts
     if scouts.size:
         scouts = after.energies(motion(scouts.position), context).weighted()
-    after = after._replace(optima=optima, scouts=scouts, change=None, resolution=state.resolution._replace(basis=None))
-    return tempered.normalised(after, moved, efficiency(cloud.log_weight)), np.nan_to_num(
-        tilts, nan=np.inf
-    )
+    resolution = state.resolution._replace(basis=None)  # it was fitted to the old pair energy
+    return after._replace(optima=optima, scouts=scouts, resolution=resolution), tilts
 
 
 def _predicted(state: State, known: Profile, step: np.ndarray) -> Field:

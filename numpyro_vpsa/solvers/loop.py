@@ -94,7 +94,10 @@ def temper(state: State, context: Context) -> Stages:
             rise, least = min(rise * change, _FRESH_RISE if state.fresh else _MOVED_RISE), np.inf
             state = state._replace(beta=min(1.0, state.beta * np.exp(rise)))
         count = state.cloud.size
-        wanted = min(count * min((step.noise / _QUIET) ** 2, _GROWTH), _MOST_PARTICLES)
+        # A log mean that strays with no step left to take has too few particles behind it.
+        sparse = step.stray and state.beta == 1 and step.size < checks.TILT * step.noise
+        growth = _GROWTH if sparse else min((step.noise / _QUIET) ** 2, _GROWTH)
+        wanted = min(count * growth, _MOST_PARTICLES)
         if not state.tuning.jumps and state.tuning.leapfrogs == state.limits.leapfrogs:
             # These are wells, whose masses will keep a part of this cloud's error for good.
             wanted = max(wanted, _WELL_SHARE / checks.path_tolerance(context.num_samples) ** 2)

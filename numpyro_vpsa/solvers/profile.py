@@ -17,13 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..core.arrays import Array
+from ..core.cloud import thinned
 from ..core.field import Field
 from ..core.jaxprs import transparent
 from ..core.program import jit_quickly
 from ..core.target import Target
 from . import landmarks, newton, transport
 from .controls import Controls
-from .groups import Pool, standard_error
+from .groups import GROUPS, Pool, standard_error
 from .response import Response
 from .state import Context, State
 from .transport import Velocities
@@ -70,16 +71,17 @@ def profile(state: State, context: Context) -> Profile:
             field = response.field_after(0 * response.theta)
             partners = landmarks.jittered(response.sample, state.tuning.metric, context.rng)
             points = Points(response.basis.probes, partners)
-    whole = Pool.of(cloud.weight, cloud.size)
-    velocities, weight = Velocities.none(count, target.dimension, target.dtype), whole.weight
-    if not _has_wall(state, whole):
-        own = slopes(target, field, cloud.position, weight, velocities, points)[2]
-        velocities, weight = transport.fitted(cloud.position, cloud.gradient, weight, own)
+    rows, share = thinned(context.rng, cloud.weight)
+    x, scores = cloud.position[rows], cloud.gradient[rows]
+    velocities, weight = Velocities.none(count, target.dimension, target.dtype), share
+    if not _has_wall(state):
+        own = slopes(target, field, x, weight, velocities, points)[2]
+        velocities, weight = transport.fitted(x, scores, weight, own)
     steps = np.zeros((0 if response is None else len(response.theta), count))
     for _ in range(_PASSES):
         changes = _changes(field, response, steps)
         residual, slope, drives, curvature, tilts = _differentiate(
-            target, field, cloud.position, weight, velocities, points, changes
+            target, field, x, weight, velocities, points, changes
         )
         if response is None or feedback is None:
             break
@@ -99,12 +101,13 @@ def profile(state: State, context: Context) -> Profile:
         steps = steps + correction
         if settled:
             break
-    tilts = whole.centred(tilts)
+    tilts -= share @ tilts
+    groups = (rows * GROUPS // cloud.size == np.arange(GROUPS)[:, None]) * share * GROUPS
     return Profile(
         slope,
         (curvature + curvature.T) / 2,
-        target.temperature * whole.by_group(tilts).T,
-        (tilts.T * whole.weight) @ tilts,
+        target.temperature * (groups @ tilts).T,
+        (tilts.T * share) @ tilts,
         velocities,
         field,
         _changes(field, response, steps),
@@ -137,7 +140,8 @@ def corrected(known: Profile, residual: np.ndarray, slope: np.ndarray) -> np.nda
     return slope + _paired(steps, residual, known.changes.mean.shape[1])
 
 
-def _has_wall(state: State, pool: Pool) -> bool:
+def _has_wall(state: State) -> bool:
+    pool = Pool.of(state.cloud.weight, state.cloud.size)
     if state.cloud.size < _CONTROLS_EACH * state.target.dimension or not state.resolution.smooth:
         return True
     return (
@@ -206,7 +210,7 @@ def _statistic(
         ]
     if target.layout.pairs:
         # The landmarks give the pair field only up to a constant, which the partners measure.
-        def pairs(params: Array) -> jax.Array:
+        def pairs(params: Any) -> jax.Array:
             at = field._replace(params=params)
             return jax.vmap(lambda y: target.pair(y, x, at))(points.partners).mean() / 2
 

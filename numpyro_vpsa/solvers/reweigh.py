@@ -135,7 +135,7 @@ class Reweighing(NamedTuple):
             terms = _terms(self.target, at, motion(self.terms.points), self.log_volumes)
         shares = weights[:, None] * terms.likelihoods
         means = shares.sum(0) + _TINY
-        # The slope that a unit's absence makes is its own score, which gives the last step's effect.
+        # The slope from a unit's absence is its own score, which gives the last step's effect.
         log_means = terms.peaks + np.log(means) + first @ step / self.target.learning_rate
         field = field._replace(params=(params + step * (size < _NEAR)).astype(self.target.dtype))
         effective = 1 / np.maximum(np.sum((shares / means) ** 2, 0), _TINY)

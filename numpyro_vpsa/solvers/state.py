@@ -16,6 +16,7 @@ from ..moves.tuning import Limits
 from .groups import LATTICE_LIMIT
 from .landmarks import Basis, Counts
 from .newton import ATTRACTION
+from .transport import Motion
 
 _STEP_PARTICLES = 2048  # a move of up to this many particles counts as one step of the budget
 _WATCHING = (
@@ -71,7 +72,7 @@ class Change(NamedTuple):
     """The last change of the field, which the next cloud weighs again for ``log Z``."""
 
     field: Field  # before it
-    shift: np.ndarray  # (d,), by which the particles were carried
+    motions: tuple[Motion, ...]  # by which the particles were carried, in turn
     tilt: float  # the mean change of e / τ over the reweighted cloud
 
 

@@ -5,6 +5,7 @@ the cloud to match. Mass passes between wells by the weights, so no particle has
 barrier, and the weights' normalisers multiply to Z.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.optimize import brentq
 from scipy.special import ndtri
 
 from ..core.cloud import Cloud, efficiency, log_mean_exp, resample, weights
+from ..core.field import Field
 from ..moves.hmc import Mode, Walker
 from ..moves.jumps import fit_reference
 from ..moves.metric import fit_metric
@@ -19,11 +21,13 @@ from ..moves.tuning import jump_rate, retuned
 from . import groups, landmarks
 from .response import feed_forward
 from .state import Change, Context, State, Step
-from .update import Update, update
+from .transport import Motion
+from .update import TRUST_RADIUS, update
 
 _LEAST_EFFICIENCY = 0.5  # that a step towards the target leaves the weights
 # The efficiency at which fresh draws from the reference beat moves. Watching for wells lowers it.
 _FRESH, _FRESH_WATCHING = 0.6, 0.08
+_PLANE = 2  # dimensions, up to which a lattice is so even that it makes up for poor weights
 _GOOD_FIT = 0.6  # the efficiency above which a reference is not worth fitting again
 _REDRAWS = 3  # each from a reference that covers what the last one found
 _EVALUATION = 0.25  # the cost of weighing a particle, in moves
@@ -74,7 +78,7 @@ def unblended(state: State, ratios: np.ndarray) -> State:
     if slack(np.log(step)) < 0:
         step = np.exp(brentq(slack, -np.log(4 * np.ptp(finite)), np.log(step), xtol=0.01))
     cloud = state.cloud._replace(log_weight=step * ratios)
-    state = normalised(state._replace(blend=state.blend - step), cloud)
+    state = _normalised(state._replace(blend=state.blend - step), cloud)
     return state if state.target.layout.interacting else state.on_path()
 
 
@@ -136,7 +140,8 @@ def moved(state: State, count: int, context: Context) -> tuple[State, Trial]:
     log_z = state.log_z
     if (change := state.change) is not None:
         # The step was fitted to the old cloud's noise, which flatters log Z. The new one's is not.
-        earlier = state._replace(field=change.field).energies(ends.position - change.shift, context)
+        origins = reduce(lambda x, motion: motion.undone(x), change.motions[::-1], ends.position)
+        earlier = state._replace(field=change.field).energies(origins, context)
         finite = ends.finite & earlier.finite
         total = np.sum(ends.energy - earlier.energy, dtype=float, where=finite)
         log_z += change.tilt - float(total / finite.sum())
@@ -160,7 +165,8 @@ def retune(state: State, trial: Trial, refit: bool = True) -> State:
 def stepped(state: State, context: Context, settled: bool = False) -> tuple[State, Step]:
     """Update the field, and bring the cloud and the reference along."""
     new = update(state, context, settled)
-    state, step = reweighted(state, new, context)._replace(last=new.step), new.step
+    state = reweighted(state, new.field, Motion.translation(new.shift), context)[0]
+    state, step = state._replace(last=new.step, resolution=new.resolution), new.step
     # A log mean may rest on particles too rare to show in the weights.
     if (
         state.target.layout.log_means
@@ -172,18 +178,21 @@ def stepped(state: State, context: Context, settled: bool = False) -> tuple[Stat
     return state.noted(stability=step.stability, witnesses=state.cloud.size), step
 
 
-def reweighted(state: State, new: Update, context: Context) -> State:
-    """Take the cloud into the updated field, with exact weights."""
-    cloud, after = state.cloud, state._replace(field=new.field, resolution=new.resolution)
-    walkers = after.energies(cloud.position + new.shift, context)
-    tilts = walkers.energy.astype(float) - cloud.energy
+def reweighted(
+    state: State, field: Field, motion: Motion, context: Context
+) -> tuple[State, np.ndarray]:
+    """Carry the cloud into another field, with exact weights. Also returns each particle's tilt."""
+    cloud, after = state.cloud, state._replace(field=field)
+    walkers = after.energies(motion(cloud.position), context)
+    rises = walkers.energy.astype(float) - cloud.energy
+    tilts = np.nan_to_num(rises - motion.log_volume, nan=np.inf, posinf=np.inf)
     cloud_after = walkers.weighted(cloud.log_weight - log_mean_exp(cloud.log_weight) - tilts)
-    tilt = float(
-        np.mean(cloud_after.weight * np.where(np.isfinite(cloud_after.log_weight), tilts, 0))
+    rise = float(
+        np.mean(cloud_after.weight * np.where(np.isfinite(cloud_after.log_weight), rises, 0))
     )
-    field, shift, earlier = state.change or (state.field, 0, 0)
-    after = after._replace(change=Change(field, shift + new.shift, earlier + tilt))
-    return normalised(after, cloud_after, efficiency(cloud.log_weight))
+    first, motions, earlier = state.change or (state.field, (), 0)
+    after = after._replace(change=Change(first, (*motions, motion), earlier + rise))
+    return _normalised(after, cloud_after, efficiency(cloud.log_weight)), tilts
 
 
 def refitted(state: State, context: Context, notable: Cloud | None = None) -> State:
@@ -233,10 +242,9 @@ def free_energy(state: State, context: Context) -> float:
 def _least_overlap(state: State) -> float:
     if not state.watching:
         return _FRESH
-    digging = state.last is None or state.last.damped or state.last.stray
-    return (
-        _FRESH_WATCHING if digging or state.target.dimension <= groups.LATTICE_LIMIT else _FRESH / 2
-    )
+    last = state.last
+    digging = last is None or last.damped or (last.stray and last.size > TRUST_RADIUS)
+    return _FRESH_WATCHING if digging or state.target.dimension <= _PLANE else _FRESH / 2
 
 
 def _reflected(state: State, cloud: Cloud, context: Context) -> Cloud:
@@ -260,7 +268,7 @@ def _log_ratios(walkers: Walker) -> np.ndarray:
     return -walkers.energy.astype(float) - walkers.log_reference
 
 
-def normalised(state: State, cloud: Cloud, before: float = 1.0) -> State:
+def _normalised(state: State, cloud: Cloud, before: float = 1.0) -> State:
     """With a reweighted cloud, whose weights had mean one and the efficiency ``before``."""
     added = max(1 / efficiency(cloud.log_weight) - 1 / before, 0) / cloud.size
     return state._replace(

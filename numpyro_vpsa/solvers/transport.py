@@ -16,6 +16,7 @@ from ..core.arrays import Array
 
 _DENSE_LIMIT = 12  # dimensions; above it each coordinate stretches by itself
 _PARTICLES_EACH = 8  # effective ones for each coefficient of a velocity
+_RIDGE = 1e-8  # on a stretch, so that a shift is never made of a rotation about a distant point
 _RANK_CUT = 1e-10  # of the largest eigenvalue; below it a coefficient repeats the others
 
 
@@ -26,8 +27,18 @@ class Motion(NamedTuple):
     shift: np.ndarray
     log_volume: float
 
+    @staticmethod
+    def translation(shift: np.ndarray) -> "Motion":
+        return Motion(np.ones(len(shift)), shift, 0.0)
+
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return (self.linear(x) + self.shift).astype(x.dtype)
+
+    def undone(self, x: np.ndarray) -> np.ndarray:
+        gaps, matrix = x - self.shift, self.matrix
+        return (gaps / matrix if matrix.ndim == 1 else np.linalg.solve(matrix, gaps.T).T).astype(
+            x.dtype
+        )
 
     def linear(self, rows: np.ndarray) -> np.ndarray:
         return rows * self.matrix if self.matrix.ndim == 1 else rows @ self.matrix.T
@@ -96,7 +107,8 @@ def fitted(
     covariance = (controls.T * weight) @ controls
     scale = 1 / np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), np.inf))
     scales = scale * scale[:, None]
-    inverse = scales * np.linalg.pinv(covariance * scales, _RANK_CUT, hermitian=True)
+    ridge = np.diag(_RIDGE * (np.arange(len(scale)) >= size))
+    inverse = scales * np.linalg.pinv(covariance * scales + ridge, _RANK_CUT, hermitian=True)
     best = -(inverse @ ((controls.T * weight) @ (slopes - weight @ slopes))).T.astype(x.dtype)
     stretches = best[:, size:].reshape(blank.stretches.shape) if stretching else blank.stretches
     return Velocities(centre, best[:, :size], stretches), weight * (
