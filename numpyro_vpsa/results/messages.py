@@ -159,5 +159,4 @@ def verdict(solution: Solution, flaw: Finding | None = None) -> str | None:
     # A bound that rounding blurs upsets the other checks too.
     if not failures or (flaw and flaw.cause is Cause.SATURATED and failures[0].cause in _UNSETTLED):
         return explain(flaw if flaw and flaw.cause is Cause.SATURATED else solution.failure or flaw)
-    count = f"{len(failures)} of {len(solution.chains)} chains did not converge."
-    return f"{count} {explain(failures[0])}"
+    return f"A chain did not converge. {explain(failures[0])}"

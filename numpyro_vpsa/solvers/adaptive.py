@@ -210,9 +210,12 @@ class _Run(NamedTuple):
     def each(
         self, states: list[State], legs: Sequence[loop.Leg], round_: int = 0, first: int = 0
     ) -> list[Outcome]:
-        """Drive a cloud from each state, side by side."""
+        """Drive a cloud from each state, side by side. None starts after one has failed."""
+        failed: list[tuple[Any, Finding]] = []
 
         def drive(number: int) -> tuple[Any, Finding | None]:
+            if failed:
+                return failed[0]
             turn, chain = divmod(first + number, len(self.seeds.chains))
             context = self.context(self.seeds.chains[chain], Purpose.PATH, turn, round_)
             state = states[number]
@@ -221,6 +224,7 @@ class _Run(NamedTuple):
                 field = state.field._replace(batch_key=replay.new_stream(context.rng))
                 state = state._replace(field=field)
             state, failure = loop.drive(state, context, legs, self.max_steps)
+            failed.extend([(state[1:], failure)] if failure else [])
             return state[1:], failure  # without the target, whose code cannot leave a process
 
         results = zip(states, self.workers.map(drive, range(len(states))), strict=True)

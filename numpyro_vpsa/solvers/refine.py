@@ -18,6 +18,7 @@ _MOST_FLOATS, _MOST_PARTICLES = 2**23, 2**18  # in a cloud's positions, and in a
 _FUTILE = 5  # failed checks with every setting at its limit, after which more would not help
 _MOST_MOVES, _MOST_WELL_MOVES = 256, 4  # an interaction's weights can do the rest
 _MOST_CUTS, _CUT = 6, 0.6  # of the step size, against divergences
+_PLAIN = 3.0  # times its limit, a rate of divergence is no stroke of bad luck
 _MARGIN = 1.2  # on what an estimated error or memory calls for
 _SECOND_ORDER = 0.1  # of a step's effect is left over, by the error of its linearisation
 _BEND = 1 / 8  # of a tilt's variance: the most that its second order moves a mean
@@ -189,7 +190,7 @@ def _adapted(state: State, mixing: Mixing, finding: Finding | None) -> tuple[Sta
         return state, _FUTILE + 1
     if finding.cause is Cause.DIVERGENCE:
         if limits.cuts == _MOST_CUTS:
-            return state, _FUTILE // 2
+            return state, _FUTILE + 1 if finding.value > _PLAIN * finding.limit else _FUTILE // 2
         # Trajectories keep their length, or they would stop short of where they diverged.
         limits = limits._replace(
             step_size=_CUT * tuning.step_size,
