@@ -21,6 +21,7 @@ _WIDENING = 1.5  # of those last two, so that they outlast the cloud's own tails
 _FLOOR = 0.1  # of the weight is spread evenly, so that a small cluster is still proposed
 _EM_STEPS = 4  # more improve the jumps' acceptance by too little to pay
 _FIT_POINTS = 1024  # likewise
+_WELL_POINTS = 6  # for each coordinate, which place a well to within half its width
 _FAR_SEEDS = 16  # clusters found by distance alone, however small they are
 _SLOTS = 8  # places for optima, or a power of two more, so that few shapes are compiled
 _LEAST_RADIUS = 1e-6  # of the Cauchy's divisor, which keeps its draws finite
@@ -105,7 +106,7 @@ def unit_reference(metric: Metric) -> Reference:
     if size > MIXTURE_LIMIT:
         return Gaussian.of(np.zeros(size), metric)
     unit = Components(np.ones(1), np.zeros((1, size)), np.eye(size)[None])
-    return _lay_out(unit, 0, WIDE_WEIGHT, metric.scale.dtype)
+    return _lay_out(unit, component_count(size), 0, WIDE_WEIGHT, metric.scale.dtype)
 
 
 def fit_reference(
@@ -114,10 +115,12 @@ def fit_reference(
     metric: Metric,
     optima: Components,
     wide: float = WIDE_WEIGHT,
+    wells: int = 0,
 ) -> Reference:
     """Fit equally weighted points, and keep the ``optima`` as they are but for their weights.
 
-    A share ``wide`` goes to a Gaussian that is wider than all of them.
+    A share ``wide`` goes to a Gaussian that is wider than all of them. With many ``wells`` there
+    are as many components, each of which takes the metric's shape where it has few points.
     """
     size = points.shape[1]
     if size > MIXTURE_LIMIT:
@@ -125,10 +128,12 @@ def fit_reference(
         step = metric.velocity(metric.force(gradients.mean(0, float)))
         return Gaussian.of(points.mean(0, float) - step, metric)
     room = 12 + 2 * size**2  # points that a component needs
-    count = int(np.clip(len(points) // room, 2, component_count(size)))
+    most = max(component_count(size), wells)
+    room = min(room, _WELL_POINTS * size) if most == wells else room
+    count = int(np.clip(len(points) // room, 2, most))
     rows = slice(None, None, max(1, len(points) // max(_FIT_POINTS, 2 * count * room)))
     fitted = _fit_components(points[rows], metric, count, optima)
-    return _lay_out(fitted, len(optima.weights), wide, metric.scale.dtype)
+    return _lay_out(fitted, most, len(optima.weights), wide, metric.scale.dtype)
 
 
 def spread_out(points: np.ndarray, count: int) -> np.ndarray:
@@ -151,7 +156,7 @@ def _fit_components(
     y = metric.whiten(points)
     kept = np.linalg.solve(root, (optima.means - centre).T).T, np.linalg.solve(root, optima.factors)
     kept_logs = _log_densities(y.T - kept[0][:, :, None], kept[1])
-    far = min(count, _FAR_SEEDS)
+    far = min(count, max(_FAR_SEEDS, count // 2))
     seeds = y[np.r_[spread_out(y, far), np.linspace(0, len(y) - 1, count - far).astype(int)]]
     nearest = np.argmax(y @ seeds.T - np.sum(seeds**2, 1) / 2, 1)
     shares = (nearest == np.arange(count)[:, None]) + 1e-9
@@ -183,7 +188,7 @@ def _log_densities(gaps: np.ndarray, factors: np.ndarray) -> np.ndarray:
     return -np.linalg.slogdet(factors)[1][:, None] - squares / 2
 
 
-def _lay_out(parts: Components, optima: int, wide: float, dtype: np.dtype) -> Mixture:
+def _lay_out(parts: Components, most: int, optima: int, wide: float, dtype: np.dtype) -> Mixture:
     """Add the two wide components, and fill a fixed number of places."""
     centre = (parts.weights @ parts.means).astype(dtype)
     gaps, size = parts.means - centre, len(centre)
@@ -195,7 +200,7 @@ def _lay_out(parts: Components, optima: int, wide: float, dtype: np.dtype) -> Mi
     means = np.vstack([gaps, np.zeros((2, size))])
     factors = np.concatenate([parts.factors, [_WIDENING * spread] * 2])
     # Splitting the Gaussians into copies fills the places.
-    places = component_count(size) + int(2 ** np.ceil(np.log2(max(optima, _SLOTS)))) + 1
+    places = most + int(2 ** np.ceil(np.log2(max(optima, _SLOTS)))) + 1
     rows = np.r_[np.arange(places) % (len(weights) - 1), len(weights) - 1]
     weights, means, factors = (weights / np.bincount(rows))[rows], means[rows], factors[rows]
     inverses = np.linalg.inv(factors)

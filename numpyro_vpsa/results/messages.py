@@ -135,7 +135,7 @@ _MESSAGES = {
         "{limit:.2g}. Use the mcse of fit.summary(), which includes it."
     ),
 }
-_UNSETTLED = (Cause.DIVERGENCE, Cause.DRIFT, Cause.MEMORY)
+_UNSETTLED = (Cause.DIVERGENCE, Cause.DRIFT, Cause.IMPROPER, Cause.MEMORY, Cause.PRECISION)
 _BUDGET = " The budget was spent, so more may help: raise Adaptive(max_steps={budget})."
 
 

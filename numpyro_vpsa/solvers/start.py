@@ -137,7 +137,9 @@ def fitted(state: State, context: Context) -> State:
 
 def covering(state: State, optima: Components) -> State:
     """With a reference that covers the cloud and those optima."""
-    reference = fit_reference(*state.cloud[:2], state.tuning.metric, optima, state.wide_share)
+    reference = fit_reference(
+        *state.cloud[:2], state.tuning.metric, optima, state.wide_share, state.wells
+    )
     jumps = int(state.target.dimension <= MIXTURE_LIMIT)
     return state._replace(
         tuning=state.tuning._replace(reference=reference, jumps=jumps), optima=optima

@@ -22,6 +22,8 @@ _STEP_PARTICLES = 2048  # a move of up to this many particles counts as one step
 _WATCHING = (
     0.2  # of the reference looks beyond the cloud, to see a well while the field still digs it
 )
+PLANE = 2  # dimensions, up to which wells merge and a lattice makes up for poor weights
+_MOST_WELLS = 128  # each costs d² at every draw
 _LANES = 64  # clouds are multiples of this, and so of the number of groups
 
 
@@ -115,6 +117,12 @@ class State(NamedTuple):
         layout, size = self.target.layout, self.target.dimension
         few = LATTICE_LIMIT if not layout.log_means else MIXTURE_LIMIT
         return layout.interacting and size <= few
+
+    @property
+    def wells(self) -> int:
+        """Components for the reference to have. Beyond a plane, each log mean may dig its own well."""
+        separate = self.watching and self.target.dimension > PLANE
+        return min(int(self.target.is_log.sum()), _MOST_WELLS) * separate
 
     @property
     def wide_share(self) -> float:

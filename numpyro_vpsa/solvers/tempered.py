@@ -20,18 +20,18 @@ from ..moves.metric import fit_metric
 from ..moves.tuning import jump_rate, retuned
 from . import groups, landmarks
 from .response import feed_forward
-from .state import Change, Context, State, Step
+from .state import PLANE, Change, Context, State, Step
 from .transport import Motion
 from .update import TRUST_RADIUS, update
 
 _LEAST_EFFICIENCY = 0.5  # that a step towards the target leaves the weights
 # The efficiency at which fresh draws from the reference beat moves. Watching for wells lowers it.
 _FRESH, _FRESH_WATCHING = 0.6, 0.08
-_PLANE = 2  # dimensions, up to which a lattice is so even that it makes up for poor weights
 _GOOD_FIT = 0.6  # the efficiency above which a reference is not worth fitting again
 _REDRAWS = 3  # each from a reference that covers what the last one found
 _EVALUATION = 0.25  # the cost of weighing a particle, in moves
 _FIT_POINTS = 2048  # that the reference is fitted to
+_POINTS_EACH = 64  # or for each well, if that is more
 _FLAT_SHARE = 0.5  # as many again are chosen by flattened weights
 _NOTABLE_SHARE = 0.25  # of them are chosen by their say in the field, and not by their mass
 
@@ -199,7 +199,7 @@ def refitted(state: State, context: Context, notable: Cloud | None = None) -> St
     """Fit the metric and the reference to the cloud, and to what matters more than its mass."""
     if not state.tuning.jumps:
         return state
-    count = min(state.cloud.size, _FIT_POINTS)
+    count = min(state.cloud.size, max(_FIT_POINTS, _POINTS_EACH * state.wells))
     cloud = (
         state.cloud
         if not state.cloud.log_weight.any()
@@ -213,7 +213,9 @@ def refitted(state: State, context: Context, notable: Cloud | None = None) -> St
     if notable is not None:
         parts.append(notable.resampled(context.rng, int(_NOTABLE_SHARE * count)))
     points, gradients = (np.vstack([part[i] for part in parts]) for i in range(2))
-    reference = fit_reference(points, gradients, metric, state.optima, state.wide_share)
+    reference = fit_reference(
+        points, gradients, metric, state.optima, state.wide_share, state.wells
+    )
     return state._replace(tuning=state.tuning._replace(metric=metric, reference=reference))
 
 
@@ -244,7 +246,7 @@ def _least_overlap(state: State) -> float:
         return _FRESH
     last = state.last
     digging = last is None or last.damped or (last.stray and last.size > TRUST_RADIUS)
-    return _FRESH_WATCHING if digging or state.target.dimension <= _PLANE else _FRESH / 2
+    return _FRESH_WATCHING if digging or state.target.dimension <= PLANE else _FRESH / 2
 
 
 def _reflected(state: State, cloud: Cloud, context: Context) -> Cloud:
