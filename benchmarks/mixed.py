@@ -123,7 +123,8 @@ def resampling(count=40):
     refit = timed(lambda: fit(data, 1))[1]
     loo, bootstrap = timed(found.loo)[1], timed(lambda: found.bootstrap(jax.random.key(0)))[1]
     print(
-        f"refit {refit:.2f} s; of that, loo {loo / count / refit:.3f} for each unit, and the bootstrap {bootstrap / 200 / refit:.3f} for each replicate"
+        f"refit {refit:.2f} s; of that, loo {loo / count / refit:.3f} for each unit, "
+        f"and the bootstrap {bootstrap / 200 / refit:.3f} for each replicate"
     )
 
 

@@ -75,7 +75,7 @@ class Report:
     stability: float = np.nan  # least eigenvalue of I + feedback; negative on a saddle
     free_energy: float = np.nan
     free_energy_error: float = np.nan
-    # Of the unconstrained params, row by row, from the curvature of the free energy.
+    # Of the unconstrained params, row by row, from the profile of the free energy.
     covariance: list[list[float]] = field(default_factory=list)
     witnesses: int = 0  # particles in the cloud that set the field
     steps: int = 0  # of the budget

@@ -115,7 +115,7 @@ class Fit(Record):
     @property
     @_on_device
     def standard_errors(self) -> Mapping[str, Array]:
-        """The sampling errors of ``params``, from the curvature of the profiled free energy."""
+        """The sampling errors of ``params``, from the profile of the free energy."""
         return self.shared_errors()
 
     @property

@@ -19,6 +19,7 @@ from ..core.target import Target
 from ..core.warp import Warp, unwarped, warped
 from ..moves.hmc import DIVERGENCE, Hamiltonian, Tuning, Walker
 from . import checks, loop, phases
+from .bumps import survey
 from .first_params import first_params, require_identified
 from .groups import LATTICE_LIMIT
 from .learning import finish
@@ -30,6 +31,7 @@ from .state import Context, State
 from .verdict import Verdict, clouds_needed, judge
 
 _FAILED_MOVES = 4  # for the draws of a chain that failed, which more would not mend
+_RESTARTS = 2  # from lower minima of the params; each survey already sees past several
 _PHASE_POINTS = 1024  # kept of each other phase, which is enough to start from it
 
 
@@ -57,7 +59,7 @@ class Adaptive:
         require_full_data(problem.target, "The default dynamics", learning=True)
         run = _Run(problem, seeds, num_samples, workers, self.max_steps)
         try:
-            outcomes, others = run.solve()
+            outcomes, others = run.solve_beyond_bumps()
         except loop.NOT_FINITE:
             return run.solution(run.unstarted())
         return run.solution(run.rounded(outcomes))._replace(others=others)
@@ -134,10 +136,28 @@ class _Run(NamedTuple):
     workers: Workers
     max_steps: int
 
-    def solve(self) -> tuple[list[Outcome], tuple[Minimum, ...]]:
+    def solve_beyond_bumps(self) -> tuple[list[Outcome], tuple[Minimum, ...]]:
+        """Solve, and for a mixed model again wherever its shared values have a lower minimum."""
+        (outcomes, others), layout = self.solve(), self.problem.target.layout
+        if not (layout.population and layout.params.size):
+            return outcomes, others
+        for turn in range(1 + _RESTARTS):
+            if any(failure for _, failure in outcomes):
+                return outcomes, others
+            (found,) = self.workers.here().map(partial(survey, outcomes[0].state), [self.pilot(6)])
+            if found.better is None or turn == _RESTARTS or self.problem.branch is not None:
+                break
+            outcomes, others = self.solve(found.better)
+        factors = np.outer(found.widening, found.widening)
+        states = (s.noted(covariance=(factors * s.report.covariance).tolist()) for s, _ in outcomes)
+        return [Outcome(state, None) for state in states], others
+
+    def solve(self, params: np.ndarray | None = None) -> tuple[list[Outcome], tuple[Minimum, ...]]:
         """A cloud for each chain and any more that judging them needs; and the other phases."""
         self.workers.monitor.phase("finding the modes")
-        (first,) = self.workers.here().map(partial(_first_state, self.problem), [self.pilot(0)])
+        (first,) = self.workers.here().map(
+            partial(_first_state, self.problem, params), [self.pilot(0)]
+        )
         target = first.target
         if not target.layout.interacting:
             return self.ordinary(first), ()
@@ -258,7 +278,9 @@ class _Run(NamedTuple):
         return Context(generator(words, *purpose), self.num_samples, monitor.tick, monitor.phase)
 
 
-def _first_state(problem: Problem, context: Context) -> State:
+def _first_state(problem: Problem, params: np.ndarray | None, context: Context) -> State:
+    if params is not None:
+        return first_state(problem.with_params(params.astype(problem.target.dtype)), context)
     if not problem.target.params.size:
         return first_state(problem, context)
     state = first_state(problem.with_params(first_params(problem, context)), context)

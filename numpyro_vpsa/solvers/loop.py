@@ -30,6 +30,7 @@ _QUIET = 0.25  # the noise of a Newton step that the cloud grows to stay under
 _GROWTH = 1.5  # of the cloud in one stage, since that noise is only an estimate
 _MOST_PARTICLES = 2**14  # a step that is noisier still is damped
 _WELL_SHARE = 0.4  # of the final cloud; the interaction pins the rest of the error in wells
+_WELL_PARTICLES = 32  # with fewer, some well among a hundred is all but empty by chance
 _CRAWL = 0.02  # a stage that takes less of its step counts thrice against the patience
 _PATIENCE, _PROGRESS = 40, 0.9  # stages in which the step has to shrink by that factor
 
@@ -107,9 +108,9 @@ def temper(state: State, context: Context) -> Stages:
 
 
 def least_count(state: State) -> int:
-    """Enough particles to see every direction with strong feedback."""
+    """Enough particles to see every direction with strong feedback, and every well."""
     pairs = state.resolution.landmarks.particles if state.target.layout.pairs else 0
-    return max(newton.PARTICLES_EACH * state.resolution.rank, pairs)
+    return max(newton.PARTICLES_EACH * state.resolution.rank, _WELL_PARTICLES * state.wells, pairs)
 
 
 def _arrived(state: State, step: Step) -> bool:

@@ -21,6 +21,8 @@ _MOVES = 12  # enough to slow down to a mode a thousand times narrower, and then
 _FIRST_STEP = 0.003  # of the differences for the curvature, in the metric's widths
 _LATER_STEP = 0.3  # in the widths found by the pass before
 _PASSES = 8  # of Newton's method; near a true minimum it needs two or three
+_TRACKING = 3  # passes for a well that has barely moved
+_FLARE = 1.15  # a well that a likelihood digs is that much wider than its floor suggests
 _LINE = np.r_[0, 0.4 ** np.arange(7)]  # the shares of a Newton step that are tried
 _FLATTEST = 0.01  # curvature, so that a flat direction widens only tenfold in a pass
 _MOST_OPTIMA = 64
@@ -60,10 +62,7 @@ def find_optima(state: State, points: np.ndarray, context: Context) -> Component
     if size > MIXTURE_LIMIT:
         return Components.none(size)
 
-    def energies(x: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        walkers = state.walk(Walker.at(x), 0, context)
-        return walkers.energy, walkers.gradient
-
+    energies = _energies(state, context)
     plain = state._replace(tuning=state.tuning._replace(jumps=0, leapfrogs=2, curvature=0.0))
     ends = plain.walk(Walker.at(points), _MOVES, context, Mode.MINIMISE)
     ends, misses = ends.take(ends.finite), 0
@@ -78,6 +77,29 @@ def find_optima(state: State, points: np.ndarray, context: Context) -> Component
                 found, misses = Optima(*map(np.concatenate, zip(found, new, strict=True))), 0
         ends = ends.take(~done)
     return found.components()
+
+
+def tracked(state: State, context: Context) -> Components:
+    """The state's optima, each moved to where its well now is if it has one."""
+    optima = state.optima
+    found = polish(
+        _energies(state, context),
+        optima.means.astype(state.target.dtype),
+        state.tuning.metric,
+        _TRACKING,
+    )
+    return optima._replace(
+        means=np.where(found.converged[:, None], found.means, optima.means),
+        factors=np.where(found.converged[:, None, None], _FLARE * found.factors, optima.factors),
+    )
+
+
+def _energies(state: State, context: Context) -> Energies:
+    def energies(x: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        walkers = state.energies(x, context)
+        return walkers.energy, walkers.gradient
+
+    return energies
 
 
 def polish(energies: Energies, points: np.ndarray, metric: Metric, passes: int = _PASSES) -> Optima:

@@ -9,6 +9,7 @@ The params take quasi-Newton steps from the fit's own curvature.
 """
 
 import dataclasses
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -118,7 +119,7 @@ class Reweighing(NamedTuple):
         pulls = np.where(counts > 0, self.rates, 0)
         for turn in range(_PARAM_STEPS):
             duals = pulls / (weights @ terms.likelihoods + _TINY)
-            weights, settled = _law(terms, rates, duals, self.target.temperature)
+            weights, settled, _ = _law(terms, rates, duals, self.target.temperature)
             field, pulls = self._field(terms, weights, rates, params), rates
             slope = self._slope(terms, weights, field) - self.slope
             if last is not None and (bend := last[0] @ (change := slope - last[1])) > 0:
@@ -130,9 +131,7 @@ class Reweighing(NamedTuple):
                 break
             last = step * min(1, _STRIDE / size), slope, first
             params = params + last[0]
-            motion = self.velocities.flow(params - self.field.params)
-            at = field._replace(params=params.astype(self.target.dtype))
-            terms = _terms(self.target, at, motion(self.terms.points), self.log_volumes)
+            terms = self._terms(params - self.field.params)
         shares = weights[:, None] * terms.likelihoods
         means = shares.sum(0) + _TINY
         # The slope from a unit's absence is its own score, which gives the last step's effect.
@@ -141,6 +140,33 @@ class Reweighing(NamedTuple):
         effective = 1 / np.maximum(np.sum((shares / means) ** 2, 0), _TINY)
         return Refit(
             terms.points, weights, field, log_means, effective, bool(settled and size < _STRIDE / 2)
+        )
+
+    def rises(self, steps: np.ndarray) -> Iterator[float]:
+        """How far the free energy over the learning rate rises at each step of the params."""
+        weights, target, levels = self.weights, self.target, []
+        for step in [0 * steps[0], *steps]:
+            terms = self._terms(step)
+            duals = self.rates / (weights @ terms.likelihoods + _TINY)
+            weights, _, value = _law(terms, self.rates, duals, target.temperature)
+            prior = target.empty_field()._replace(
+                params=(self.field.params + step).astype(target.dtype)
+            )
+            level = (
+                value - self.rates @ terms.peaks + float(_loss(target, prior)) - self.slope @ step
+            )
+            levels.append(level / target.learning_rate)
+            if len(levels) > 1:
+                yield levels[-1] - levels[0]
+
+    def _terms(self, step: np.ndarray) -> _Terms:
+        motion, params = (
+            self.velocities.flow(step),
+            (self.field.params + step).astype(self.target.dtype),
+        )
+        at = self.field._replace(params=params)
+        return _terms(
+            self.target, at, motion(self.terms.points), self.log_volumes + motion.log_volume
         )
 
     def _field(
@@ -198,8 +224,8 @@ def _cover(
 
 def _law(
     terms: _Terms, rates: np.ndarray, duals: np.ndarray, temperature: float
-) -> tuple[np.ndarray, bool]:
-    """The weights at the dual's maximum, by damped Newton steps; and whether they reached it."""
+) -> tuple[np.ndarray, bool, float]:
+    """The weights at the dual's maximum, whether Newton's method reached it, and its value."""
     counted = rates > 0
     matrix = terms.likelihoods
     rates, duals = rates / temperature, np.where(counted, duals, 0) / temperature
@@ -220,7 +246,7 @@ def _law(
 
         step = cg(LinearOperator((len(unit),) * 2, curve, dtype=float), slope, rtol=_INEXACT)[0]
         if slope @ step < _DECREMENT:
-            return weights, True
+            return weights, True, temperature * best
         for _ in range(_HALVINGS):
             trial = np.maximum(duals + unit * step, _KEPT * duals)
             if (found := value(trial))[0] > best:
@@ -229,7 +255,7 @@ def _law(
         else:
             break
         duals, (best, weights) = trial, found
-    return weights, False
+    return weights, False, temperature * best
 
 
 def _terms(target: Target, field: Field, x: np.ndarray, log_volumes: np.ndarray) -> _Terms:
@@ -246,6 +272,9 @@ def _terms(target: Target, field: Field, x: np.ndarray, log_volumes: np.ndarray)
         np.exp(logs - peaks, dtype=float),
         peaks.astype(float),
     )
+
+
+_loss = jit_quickly(Target.loss)
 
 
 @jit_quickly

@@ -120,7 +120,7 @@ class State(NamedTuple):
 
     @property
     def wells(self) -> int:
-        """Components for the reference to have. Beyond a plane, each log mean may dig its own well."""
+        """Components for the reference. Beyond a plane, each log mean may dig its own well."""
         separate = self.watching and self.target.dimension > PLANE
         return min(int(self.target.is_log.sum()), _MOST_WELLS) * separate
 

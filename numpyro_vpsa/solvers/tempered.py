@@ -19,6 +19,7 @@ from ..moves.jumps import fit_reference
 from ..moves.metric import fit_metric
 from ..moves.tuning import jump_rate, retuned
 from . import groups, landmarks
+from .optima import tracked
 from .response import feed_forward
 from .state import PLANE, Change, Context, State, Step
 from .transport import Motion
@@ -213,6 +214,8 @@ def refitted(state: State, context: Context, notable: Cloud | None = None) -> St
     if notable is not None:
         parts.append(notable.resampled(context.rng, int(_NOTABLE_SHARE * count)))
     points, gradients = (np.vstack([part[i] for part in parts]) for i in range(2))
+    if state.wells and state.overlap < _FRESH / 2 and len(state.optima.means):
+        state = state._replace(optima=tracked(state, context))
     reference = fit_reference(
         points, gradients, metric, state.optima, state.wide_share, state.wells
     )
@@ -246,6 +249,8 @@ def _least_overlap(state: State) -> float:
         return _FRESH
     last = state.last
     digging = last is None or last.damped or (last.stray and last.size > TRUST_RADIUS)
+    if state.wells and not state.fresh and state.overlap >= _FRESH / 2:
+        return _FRESH  # jumps already reach every well, and with far less noise
     return _FRESH_WATCHING if digging or state.target.dimension <= PLANE else _FRESH / 2
 
 
