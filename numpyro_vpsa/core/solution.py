@@ -45,6 +45,7 @@ class Cause(Enum):
     UNSTABLE = auto()
     WALL = auto()
     WRONG_LAW = auto()
+    DISTANT = auto()  # only between the run's own attempts
     # Remarks
     FLAT = auto()
     MOVING = auto()

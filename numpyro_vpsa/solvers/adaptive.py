@@ -31,7 +31,7 @@ from .state import Context, State
 from .verdict import Verdict, clouds_needed, judge
 
 _FAILED_MOVES = 4  # for the draws of a chain that failed, which more would not mend
-_RESTARTS = 2  # from lower minima of the params; each survey already sees past several
+_RESTARTS = 5  # each is a whole Newton step of the params, or passes a bump
 _PHASE_POINTS = 1024  # kept of each other phase, which is enough to start from it
 
 
@@ -57,9 +57,16 @@ class Adaptive:
     def solve(self, problem: Problem, seeds: Seeds, num_samples: int, workers: Workers) -> Solution:
         """A cloud for each chain, which is good for ``num_samples`` draws."""
         require_full_data(problem.target, "The default dynamics", learning=True)
-        run = _Run(problem, seeds, num_samples, workers, self.max_steps)
+        run = _Run(
+            problem,
+            seeds,
+            num_samples,
+            workers,
+            self.max_steps,
+            _RESTARTS * (problem.branch is None),
+        )
         try:
-            outcomes, others = run.solve_beyond_bumps()
+            outcomes, others = run.restarting()
         except loop.NOT_FINITE:
             return run.solution(run.unstarted())
         return run.solution(run.rounded(outcomes))._replace(others=others)
@@ -135,19 +142,22 @@ class _Run(NamedTuple):
     num_samples: int
     workers: Workers
     max_steps: int
+    restarts: int
 
-    def solve_beyond_bumps(self) -> tuple[list[Outcome], tuple[Minimum, ...]]:
-        """Solve, and for a mixed model again wherever its shared values have a lower minimum."""
-        (outcomes, others), layout = self.solve(), self.problem.target.layout
-        if not (layout.population and layout.params.size):
+    def restarting(
+        self, params: np.ndarray | None = None
+    ) -> tuple[list[Outcome], tuple[Minimum, ...]]:
+        """Solve, and again from other params if their optimum is far off or beyond a bump."""
+        (outcomes, others), layout = self.solve(params), self.problem.target.layout
+        again = self._replace(restarts=self.restarts - 1).restarting
+        for state, failure in outcomes:
+            if failure and failure.cause is Cause.DISTANT:
+                return again(state.field.params)
+        if not (layout.population and layout.params.size) or any(f for _, f in outcomes):
             return outcomes, others
-        for turn in range(1 + _RESTARTS):
-            if any(failure for _, failure in outcomes):
-                return outcomes, others
-            (found,) = self.workers.here().map(partial(survey, outcomes[0].state), [self.pilot(6)])
-            if found.better is None or turn == _RESTARTS or self.problem.branch is not None:
-                break
-            outcomes, others = self.solve(found.better)
+        (found,) = self.workers.here().map(partial(survey, outcomes[0].state), [self.pilot(6)])
+        if found.better is not None and self.restarts:
+            return again(found.better)
         factors = np.outer(found.widening, found.widening)
         states = (s.noted(covariance=(factors * s.report.covariance).tolist()) for s, _ in outcomes)
         return [Outcome(state, None) for state in states], others
@@ -275,7 +285,9 @@ class _Run(NamedTuple):
 
     def context(self, words: np.ndarray, *purpose: int) -> Context:
         monitor = self.workers.monitor
-        return Context(generator(words, *purpose), self.num_samples, monitor.tick, monitor.phase)
+        return Context(
+            generator(words, *purpose), self.num_samples, monitor.tick, monitor.phase, self.restarts
+        )
 
 
 def _first_state(problem: Problem, params: np.ndarray | None, context: Context) -> State:

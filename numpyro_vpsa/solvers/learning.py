@@ -25,6 +25,7 @@ _OVERSHOOT = 0.5  # of the slope along a step, which may have turned by its end
 _MISPREDICTION = 0.5  # of the log means after a step, as a root mean square
 _RUNAWAY = 2.0  # strides from a start that was already near any minimum
 _FIRST_TILT = 1.5  # sd of the largest tilt that is even tried
+_DISTANT = 8.0  # sd of a tilt that takes more stages to follow than tempering afresh does
 _FLATTEST = 1e-7  # of the largest scaled curvature, below which one is only rounding
 _MARGIN = 1.3  # on the size of cloud that an error calls for
 
@@ -90,6 +91,13 @@ def _learning(settle: Sequence[Leg], final: bool) -> Leg:
                 state = _displaced(state, known, newton.step, context)[0]
                 yield state.noted(covariance=newton.covariance.tolist()), None
                 return
+            if context.restarts and newton.convex and newton.tilt > _DISTANT and not final:
+                params = state.field.params + _within_strides(state, newton.step)
+                yield (
+                    state._replace(field=state.field._replace(params=params)),
+                    Finding(Cause.DISTANT),
+                )
+                return
             site = state.target.layout.params.owner(newton.worst)
             cause = Cause.UNLEARNT if newton.convex else Cause.FLAT_PROFILE
             yield state, Finding(cause, max(newton.size, newton.noise), goal, site)
@@ -145,12 +153,14 @@ def _renewed(state: State, growth: float, context: Context) -> State:
 
 def _stepped(state: State, known: Profile, newton: _Newton, context: Context) -> State:
     """After as much of the step as the weights can follow and the profile bears out."""
-    share, before = min(1.0, _FIRST_TILT / max(newton.tilt, _FIRST_TILT)), None
-    share /= max(1.0, np.max(share * np.abs(newton.step) / state.target.layout.strides))
+    step, before = (
+        _within_strides(state, newton.step * _FIRST_TILT / max(newton.tilt, _FIRST_TILT)),
+        None,
+    )
     logs = state.cloud.log_weight - log_mean_exp(state.cloud.log_weight)
     for _ in range(_BACKTRACKS):
         try:
-            after, tilts = _displaced(state, known, share * newton.step, context)
+            after, tilts = _displaced(state, known, step, context)
             if can_follow(logs, tilts):
                 before = before or _surveyed(state, known, newton)
                 slope, means = _surveyed(after, known, newton)
@@ -161,8 +171,12 @@ def _stepped(state: State, known: Profile, newton: _Newton, context: Context) ->
                     return tempered.refitted(after, context)
         except loop.NOT_FINITE:
             pass
-        share *= _BACKTRACK
+        step = step * _BACKTRACK
     raise FloatingPointError
+
+
+def _within_strides(state: State, step: np.ndarray) -> np.ndarray:
+    return step / max(1.0, np.max(np.abs(step) / state.target.layout.strides))
 
 
 def _surveyed(state: State, known: Profile, newton: _Newton) -> tuple[float, np.ndarray]:

@@ -48,7 +48,7 @@ def drive(state: State, context: Context, legs: Sequence[Leg], max_steps: int) -
     try:
         for leg in legs:
             for state, finding in leg(state, context):  # noqa: B020
-                if finding and state.steps >= max_steps:
+                if finding and finding.cause is not Cause.DISTANT and state.steps >= max_steps:
                     return Outcome(state, finding._replace(budget=max_steps))
             if finding:
                 break

@@ -34,6 +34,7 @@ class Context(NamedTuple):
     num_samples: int
     tick: Callable[[], None]
     announce: Callable[[str], None]
+    restarts: int = 0  # that the run may still make, from other params
 
 
 class Resolution(NamedTuple):
