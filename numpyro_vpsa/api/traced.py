@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxlib.xla_client import make_cpu_client
 
+from ..core import arrays
 from ..core.arrays import Tree
 from ..core.identity import plain
 from ..core.problem import Problem
@@ -59,8 +60,8 @@ class TracedFit:
     @staticmethod
     def of(fit: Fit) -> "TracedFit":
         value = fit.free_energy.astype(fit.positions.dtype)
-        arrays: Any = fit.samples, fit.mean_fields, value, fit.params, fit.standard_errors
-        return TracedFit(*arrays, np.bool_(fit.failure is None), fit.has_evidence)  # type: ignore[call-arg,arg-type]
+        fields: Any = fit.samples, fit.mean_fields, value, fit.params, fit.standard_errors
+        return TracedFit(*fields, np.bool_(fit.failure is None), fit.has_evidence)  # type: ignore[call-arg,arg-type]
 
     @staticmethod
     def shapes(problem: Problem, chains: int, draws: int) -> "TracedFit":
@@ -72,18 +73,18 @@ class TracedFit:
         means = {
             n: jax.ShapeDtypeStruct((chains, *s), target.dtype) for n, s in layout.means.shapes
         }
-        arrays: Any = (
+        fields: Any = (
             of(Kind.VALUE, problem.sample_sites, chains, draws),
             means | of(Kind.VALUE, problem.population_sites, chains),
             jax.ShapeDtypeStruct((chains,), target.dtype),
             *[of(Kind.PARAM, layout.params.names)] * 2,
             jax.ShapeDtypeStruct((), bool),
         )
-        return TracedFit(*arrays, problem.has_evidence)  # type: ignore[call-arg,arg-type]
+        return TracedFit(*fields, problem.has_evidence)  # type: ignore[call-arg,arg-type]
 
 
 def is_traced(problem: Problem, inputs: Tree) -> bool:
-    return any(map(_is_tracer, jax.tree.leaves((_arrays(problem), inputs))))
+    return arrays.is_traced((_arrays(problem), inputs))
 
 
 def perform(task: Task, shapes: Tree, problem: Problem, inputs: Tree) -> Tree:
@@ -95,8 +96,8 @@ def perform(task: Task, shapes: Tree, problem: Problem, inputs: Tree) -> Tree:
     kinds = [None if plain(leaf) is leaf else jax.random.key_impl(leaf) for leaf in leaves]
     with jax.ensure_compile_time_eval():
         leaves = [*map(plain, leaves)]
-    operands = {i: leaf for i, leaf in enumerate(leaves) if _is_tracer(leaf)}
-    known = [None if _is_tracer(leaf) else np.asarray(leaf) for leaf in leaves]
+    operands = {i: leaf for i, leaf in enumerate(leaves) if arrays.is_traced(leaf)}
+    known = [None if arrays.is_traced(leaf) else np.asarray(leaf) for leaf in leaves]
     x64 = jax.config.jax_enable_x64
 
     def host(operands: dict[int, Any]) -> Tree:
@@ -117,10 +118,6 @@ def perform(task: Task, shapes: Tree, problem: Problem, inputs: Tree) -> Tree:
 
 def _arrays(problem: Problem) -> Tree:
     return problem.target, problem.start, problem.branch
-
-
-def _is_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
 
 
 @cache

@@ -200,6 +200,6 @@ class VPSA(Kernel):
         options = {
             name: value if isinstance(value, str) else np.asarray(value).tolist()
             for name, value in vars(self.dynamics).items()
-            if value is not None and not callable(value)
+            if value is not None and not callable(value) and name not in ("init", "record")
         }
         return {"dynamics": type(self.dynamics).__name__, "temperature": self.temperature} | options

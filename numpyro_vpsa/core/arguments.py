@@ -2,10 +2,12 @@
 
 import numbers
 import secrets
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from . import machine
@@ -86,3 +88,17 @@ def generator(words: Any, *purpose: int) -> np.random.Generator:
     return np.random.default_rng(
         np.random.SeedSequence(np.asarray(words).tolist(), spawn_key=purpose)
     )
+
+
+def sampler(init: Any) -> Callable[[jax.Array], Any]:
+    """A function from a key to one particle: ``init`` itself, or a draw of one of its rows."""
+    if callable(init):
+        return init
+    rows = jax.tree.map(jnp.asarray, init, is_leaf=lambda node: isinstance(node, list))
+    counts = {leaf.shape[:1] for leaf in jax.tree.leaves(rows)}
+    if len(counts) != 1 or counts & {(), (0,)}:
+        raise ValueError(
+            "init must be a function of a key, or arrays with the same number of rows."
+        )
+    ((count,),) = counts
+    return lambda key: jax.tree.map(lambda leaf: leaf[jax.random.randint(key, (), 0, count)], rows)

@@ -27,3 +27,8 @@ def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """``a @ b`` in the precision of the larger, which may fill the memory, as float64."""
     dtype = (a if a.size > b.size else b).dtype
     return (a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)).astype(float, copy=False)
+
+
+def is_traced(arrays: Tree) -> bool:
+    """Whether any of them is known only to ``jit``, ``vmap`` or ``grad``."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays))

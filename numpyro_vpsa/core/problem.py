@@ -54,7 +54,7 @@ class Problem:
         Program | None
     )  # from a key and the params to the centre and spread of the starting points
     strategy: Callable[..., Any] | None = None  # that made ``start``
-    init: Callable[..., Any] | None = None  # or the user's function that did
+    init: Any = None  # or the user's function or particles that did
     branch: np.ndarray | None = None  # (n, d), draws of the phase to continue from
 
     def starting_at(self, position: np.ndarray) -> "Problem":

@@ -68,12 +68,24 @@ def gaussian(noise: jax.Array) -> jax.Array:
     return 2**0.5 * jax.lax.erf_inv(2 * noise - 1)
 
 
-def move_all(transition: Transition, particles: Tree, stream: Any, first: Any, step: Any) -> Tree:
+def move_all(
+    transition: Transition,
+    particles: Tree,
+    stream: Any,
+    first: Any,
+    step: Any,
+    differentiable: bool = False,
+) -> Tree:
     """One step of particles number ``first``, ``first + 1``, …, which lie along the last axis."""
     indices = first + jnp.arange(jax.tree.leaves(particles)[0].shape[-1], dtype=jnp.uint32)
     size = transition.noise_size(jax.tree.map(lambda leaf: leaf[..., 0], particles))
     with jax.default_matmul_precision("highest"):
         noise = uniforms(stream, indices, step, size)
+        if differentiable:
+            # Recomputing a step costs less than keeping all that it made.
+            return jax.checkpoint(jax.vmap(transition.move, (None, -1, -1), -1))(
+                step, noise, particles
+            )
         return across(partial(transition.move, step), noise, particles)
 
 

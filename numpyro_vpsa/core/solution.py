@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class Cause(Enum):
     MOVING = auto()
     REMEMBERED = auto()
     SHARED_ERROR = auto()
+    WITNESS_NOISE = auto()
 
 
 class Finding(NamedTuple):
@@ -80,7 +81,8 @@ class Report:
     covariance: list[list[float]] = field(default_factory=list)
     witnesses: int = 0  # particles in the cloud that set the field
     steps: int = 0  # of the budget
-    history: dict[str, list[float]] = field(default_factory=dict)
+    history: dict[str, list[float]] = field(default_factory=dict)  # of the solver's own work
+    curves: dict[str, list[Any]] = field(default_factory=dict)  # of the law, at the saved times
 
 
 class Replayed(NamedTuple):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ..core import rounding
+from ..core.arrays import is_traced
 from ..core.problem import Call
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ def as_array(values: Any, what: str) -> Any:
     """An array of numbers from a list, a column or a table. Missing entries become NaN."""
     if isinstance(values, np.ma.MaskedArray):
         return values.astype(float).filled(np.nan) if values.mask.any() else values.data
-    if isinstance(values, list | tuple) and any(map(_is_traced, jax.tree.leaves(values))):
+    if isinstance(values, list | tuple) and is_traced(values):
         return jax.numpy.asarray(values)
     if not (isinstance(values, list | tuple | range) or _is_table(values)):
         return values
@@ -75,7 +76,3 @@ def _converted(value: Any, name: Any) -> Any:
 
 def _is_table(value: Any) -> bool:
     return hasattr(value, "__array__") and not isinstance(value, jax.Array | np.generic)
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)

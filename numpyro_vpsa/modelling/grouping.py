@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.arrays import KEY
+from ..core.arrays import KEY, is_traced
 from ..core.problem import Call, require_sound_data
 from ..core.program import Program, jit_quickly, stage
 from . import misuse, sites, trace
@@ -43,7 +43,7 @@ def grouping(call: Call, unit: str) -> Grouping:
             lambda *xs: _terms(call, dict(zip(latents, xs, strict=True))),
             *[start.rows((_CENTRE, n)) for n in latents],
         )
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((program, start))):
+        if is_traced((program, start)):
             raise TypeError(
                 "empirical_bayes reads each row's unit from the data, which are traced here. "
                 "Call it outside jit and vmap, and without jit_model_args."

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..core.arguments import sampler
 from ..core.arrays import KEY, vector
 from ..core.gathers import without_idle_gathers
 from ..core.layout import Layout, Packing, Plates
@@ -65,12 +66,12 @@ def flattened(problem: Problem, point: Any, batch: tuple[int, ...]) -> jax.Array
     return jnp.concatenate(parts, -1, dtype=float)
 
 
-def starting_from(problem: Problem, init: Callable[[jax.Array], Any]) -> Problem:
-    """The same problem, where ``init(key)`` draws a dict of constrained latents."""
+def starting_from(problem: Problem, init: Any) -> Problem:
+    """The same problem, where ``init`` draws constrained latents, or holds rows of them."""
     latents = problem.target.layout.latents
 
     def start(key: jax.Array, _: jax.Array) -> dict[Any, jax.Array]:
-        values = init(key)
+        values = sampler(init)(key)
         if problem.call is None:
             point = dict(zip(latents.names, jax.tree.leaves(values), strict=True))
         else:

@@ -176,6 +176,21 @@ class Fit(Record):
         values = stack(chains)
         return {n: grouped(values[n].swapaxes(0, 1), group_by_chain, 1) for n in names}
 
+    @property
+    def history(self) -> Arrays:
+        """Curves at the dynamics' ``save_at`` times, each shaped ``(chains, times, ...)``.
+
+        They are the ``time``, the ``energy`` F, the mean fields, and whatever was in ``record``.
+        """
+        if not self.checks[0].curves:
+            raise ValueError("This fit has no history. Ask for one with Langevin(save_at=[...]).")
+        names = self.checks[0].curves
+        return {name: np.array([report.curves[name] for report in self.checks]) for name in names}
+
+    def plot_history(self, max_panels: int = 12) -> Any:
+        """Plot each curve's mean over the chains, within two of its standard errors."""
+        return plots.history(self.history, require_count("max_panels", max_panels))
+
     def summary(self, prob: float = 0.9, exclude_deterministic: bool = False) -> dict[str, Arrays]:
         """NumPyro's summary of each site, plus ``mcse``: the mean's error, paths included."""
         latents = self.problem.target.layout.latents.names
@@ -291,8 +306,8 @@ class Fit(Record):
         return float(self.settings.get("learning_rate", self.problem.target.learning_rate))
 
     @_as_fitted
-    def starting_from(self, init: Callable[[jax.Array], dict[str, Any]]) -> "Fit":
-        """This fit with the ``init`` function of its dynamics, which a file does not hold."""
+    def starting_from(self, init: Any) -> "Fit":
+        """This fit with the ``init`` of its dynamics, which a file does not hold."""
         return dataclasses.replace(self, problem=lowering.starting_from(self.problem, init))
 
     @_as_fitted

@@ -130,6 +130,10 @@ _MESSAGES = {
     ),
     Cause.MOVING: "The law was still moving in the last quarter of the path.",
     Cause.REMEMBERED: "Particles remember their start, so this law may not be the stationary one.",
+    Cause.WITNESS_NOISE: (
+        "The witnesses' noise moves each chain by {value:.2g} sd, and more draws will not remove "
+        "it. Raise num_witnesses, with pool=1024 or more to keep the cost linear in the steps."
+    ),
     Cause.SHARED_ERROR: (
         "Each chain's draws share an error of {value:.2g} sd, and ArviZ's MCSE allows for only "
         "{limit:.2g}. Use the mcse of fit.summary(), which includes it."

@@ -56,6 +56,24 @@ def diagnostics(fit: Record) -> Any:
     return figure
 
 
+def history(curves: dict[str, np.ndarray], max_panels: int) -> Any:
+    """A panel for each entry of each curve. Those with the fewest entries come first."""
+    order, chains = curves["time"][0].argsort(), len(curves["time"])
+    names = sorted(curves.keys() - {"time"}, key=lambda name: (curves[name].size, name))
+    indices = ((name, index) for name in names for index in np.ndindex(curves[name].shape[2:]))
+    entries, times = list(islice(indices, max_panels)), curves["time"][0, order]
+    figure, axes = _grid(len(entries), _COLUMNS)
+    for ax, (name, index) in zip(axes, entries, strict=True):
+        rows = curves[name][:, :, *index][:, order]
+        ax.plot(times, mean := rows.mean(0))
+        if chains > 1:
+            band = 2 * rows.std(0, ddof=1) / np.sqrt(chains)
+            ax.fill_between(times, mean - band, mean + band, alpha=0.3)
+        ax.set_xlabel("time")
+        ax.set_ylabel(summary.label(name, index), parse_math=False)
+    return figure
+
+
 def marginals(samples: dict[str, dict[str, Any]], sites: list[str], max_panels: int) -> Any:
     """Overlaid histograms of the first coordinates, from each method's draws."""
     labelled = {method.upper(): values for method, values in samples.items()}

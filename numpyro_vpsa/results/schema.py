@@ -128,7 +128,7 @@ PHASE = Group(
 CHECKS = (
     *("failure", "remark", "memory", "divergence_rate", "acceptance_rate", "field_error"),
     *("stability", "free_energy", "free_energy_error", "witnesses", "steps", "history"),
-    "covariance",
+    *("covariance", "curves"),
 )
 
 

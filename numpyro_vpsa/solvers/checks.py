@@ -49,6 +49,9 @@ NOTICEABLE = 1.25
 FREE_ENERGIES = 1.0
 # How far an approximate law may be from the exact one, in a mean or in a spread, over the sd.
 APPROXIMATION = 0.07
+# The sd of the chains' means, over the law's, from where the witnesses' noise is most of the error
+# in anything that a thousand draws could tell.
+WITNESS_NOISE = 0.25
 # Particles this far out have run off to infinity: squaring them overflows single precision.
 INFINITY = 1e15
 
@@ -220,6 +223,15 @@ def moments(draws: Arrays, exact: Arrays) -> Finding | None:
             worst = (gaps - limits).argmax()
             return Finding(Cause.WRONG_LAW, gaps[worst], limits[worst], name)
     return None
+
+
+def witness_noise(clouds: list[np.ndarray]) -> Finding | None:
+    """Test that independent paths end in about the same place, on average over the coordinates."""
+    if len(clouds) < 2:
+        return None
+    between, within = np.mean(clouds, 1, float).var(0, ddof=1), np.var(clouds, 1, float).mean(0)
+    ratio = float(np.sqrt(np.mean(between / np.where(within > 0, within, np.inf))))
+    return Finding(Cause.WITNESS_NOISE, ratio, WITNESS_NOISE) if ratio > WITNESS_NOISE else None
 
 
 class Gaps(NamedTuple):

@@ -1,6 +1,6 @@
 """The paper's dynamics for a NumPyro model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from ..core import replay
-from ..core.arguments import Purpose, generator, require_count, require_memory, require_number
+from ..core.arguments import Purpose, generator, require_count, require_memory
 from ..core.arrays import Array, Arrays
 from ..core.empirical import empirical_field, field_of
 from ..core.field import Field
@@ -21,9 +21,11 @@ from ..core.program import Program, jit_quickly
 from ..core.progress import Monitor
 from ..core.solution import Cause, Chain, Finding, Replayed, Report, Seeds, Solution
 from ..core.target import Kind, Target
-from . import checks, euler
+from . import checks, euler, history
 from .adaptive import require_no_params
 from .euler import Euler, Streams
+
+Init = Callable[[jax.Array], Mapping[str, Any]] | Mapping[str, Any]
 
 AUDIT_SIZE = 1024  # virtual particles that follow the whole path, for the checks and the last field
 _TRIPLES = 21  # of starting points, at which the drift is tested for bias
@@ -38,29 +40,41 @@ class Langevin:
     It simulates just what is asked, so its draws carry the bias of the step size and the
     noise of their witnesses. It reports the checks, and raises only on non-finite values or
     where a particle meets zero density. Angles move on the circle.
-    The work is ``O(nT + T²)`` for n draws and T steps. The temperature may be 0.
+    For n draws and T steps the work is ``O(nT + T²)``, or ``O((n + pool) T)``. The temperature
+    may be 0.
 
     Args:
-        step_size: η.
+        step_size: η: a number, one for each step, or a function of the step's index.
         num_steps: T.
         num_witnesses: Virtual particles that testify at each step. One is refused where it
             would bias the drift; the bias of more falls as ``1 / num_witnesses``.
         init: A function from a key to a dict of one particle's constrained latents, which
-            draws μ₀. By default ``init_strategy`` does.
-        save_at: Times, multiples of ``step_size``, to record for ``fit.get_snapshots``.
+            draws μ₀, or a dict of arrays of particles to draw from. By default
+            ``init_strategy`` does.
+        save_at: Times, multiples of ``step_size``, to record for ``fit.history`` and
+            ``fit.get_snapshots``. Under a schedule, the nearest steps are taken.
+        pool: This many virtual particles take turns as the witnesses, in place of fresh ones.
+            That adds a bias of order ``1 / pool``.
+        record: Functions of a dict of one particle's sites, whose means join ``fit.history``.
+        snapshots: Whether to keep every draw's position at the ``save_at`` times.
     """
 
-    step_size: float
+    step_size: euler.StepSize
     num_steps: int
     num_witnesses: int = 1
-    init: Callable[[jax.Array], dict[str, Any]] | None = None
+    init: Init | None = None
     save_at: Sequence[float] | None = None
+    pool: int | None = None
+    record: history.Functions | None = None
+    snapshots: bool = True
 
     def __post_init__(self) -> None:
-        require_number("step_size", self.step_size)
-        require_count("num_steps", self.num_steps)
-        require_count("num_witnesses", self.num_witnesses)
-        euler.steps_at(self.save_at, self.step_size, self.num_steps)
+        euler.require_pool(self.pool, require_count("num_witnesses", self.num_witnesses))
+        require_memory(
+            f"A path of {self.num_steps} steps", 8.0 * require_count("num_steps", self.num_steps)
+        )
+        euler.steps_at(self.save_at, euler.step_sizes(self.step_size, self.num_steps))
+        history.require_functions(self.record, self.save_at)
 
     def solve(self, problem: Problem, seeds: Seeds, num_samples: int, workers: Workers) -> Solution:
         """Independent paths, which do not depend on ``num_samples``."""
@@ -74,7 +88,7 @@ class Langevin:
         target, init = problem.target, initial_law(problem)
         points = euler.starting_points(init, replay.new_stream(rng), np.arange(3 * _TRIPLES))
         self._refuse_bad_start(problem, np.asarray(points))
-        step_sizes = np.full(self.num_steps, float(self.step_size))
+        step_sizes = euler.step_sizes(self.step_size, self.num_steps)
         monitor.phase("recording the path")
         transition = euler.record_path(
             _transition(target, None, step_sizes),
@@ -82,11 +96,16 @@ class Langevin:
             init,
             Streams.new(rng),
             witnesses=self.num_witnesses if target.layout.interacting else 1,
+            pool=self.pool,
             block=target.block(),
             tick=monitor.tick,
         )
-        saved = euler.steps_at(self.save_at, self.step_size, self.num_steps)
-        cloud, field, report, failure, remark = audit(problem, transition, init, rng, monitor)
+        saved = euler.steps_at(self.save_at, step_sizes)
+        watch = history.Watch(saved, self.record or {})
+        cloud, field, report, failure, remark = audit(
+            problem, transition, init, watch, rng, monitor
+        )
+        saved = saved if self.snapshots else saved[:0]
         records = jax.device_get(transition.records)
         return Chain(
             LangevinPath(cloud, field, records, step_sizes, saved), report, failure, remark
@@ -141,7 +160,11 @@ def independent_paths(
     make: Callable[[np.random.Generator], Chain], seeds: Seeds, workers: Workers
 ) -> Solution:
     """A solution whose chains share nothing."""
-    return Solution(workers.map(make, [generator(w, Purpose.PATH, 0) for w in seeds.chains]))
+    chains = workers.map(make, [generator(w, Purpose.PATH, 0) for w in seeds.chains])
+    if any(chain.failure for chain in chains):
+        return Solution(chains)
+    noisy = checks.witness_noise([chain.path.population()[0] for chain in chains])
+    return Solution([chain._replace(remark=noisy or chain.remark) for chain in chains])
 
 
 def initial_law(problem: Problem) -> Partial:
@@ -175,16 +198,27 @@ def replay_draws(
 
 
 def audit(
-    problem: Problem, transition: Euler, init: Partial, rng: np.random.Generator, monitor: Monitor
+    problem: Problem,
+    transition: Euler,
+    init: Partial,
+    watch: history.Watch,
+    rng: np.random.Generator,
+    monitor: Monitor,
 ) -> tuple[np.ndarray, Field, Report, Finding | None, Finding | None]:
     """Follow virtual particles along a finished path: their last cloud, its field, and the
     report, failure and remark of the chain."""
     total, block = len(transition.times), problem.target.block()
     steps = [total * quarter // 4 for quarter in range(5)]
     blocks = euler.follow(
-        transition, init, Streams.new(rng), AUDIT_SIZE, steps, block=block, tick=monitor.tick
+        transition,
+        init,
+        Streams.new(rng),
+        AUDIT_SIZE,
+        [*steps, *watch.steps],
+        block=block,
+        tick=monitor.tick,
     )
-    clouds = np.concatenate(list(blocks), 1)
+    clouds, watched = np.split(np.concatenate(list(blocks), 1), [len(steps)])
     angles = problem.target.layout.latents.flags(problem.target.layout.angles)
     start, *_, late, cloud = np.where(angles, (clouds + np.pi) % (2 * np.pi) - np.pi, clouds)
     field = field_of(problem.target, cloud)
@@ -193,6 +227,8 @@ def audit(
         return cloud, field, report, Finding(Cause.OVERFLOW), None
     if walled := wall(problem.values(Kind.ENERGY, np.concatenate(clouds), field)):
         return cloud, field, report, walled, None
+    times = np.r_[0, np.cumsum(transition.step_sizes, dtype=float)][watch.steps]
+    report = replace(report, curves=history.curves(problem, times, watched, watch.functions))
     whole, ending = (
         checks.mixing(x, cloud, len(cloud), problem.target.layout) for x in (start, late)
     )
@@ -210,7 +246,12 @@ def wall(energies: Arrays) -> Finding | None:
 
 def _transition(target: Target, records: Field | None, step_sizes: np.ndarray) -> Euler:
     sigma = np.full(target.dimension, np.sqrt(2 * target.temperature), target.dtype)
-    return Euler(Partial(_drift, target), records, *euler.schedule(step_sizes, target.dtype), sigma)
+    return Euler(
+        Partial(_drift, target),
+        records,
+        *euler.schedule(step_sizes, target.dtype),
+        euler.constant(sigma),
+    )
 
 
 def _drift(target: Target, _: Array | float, x: Array, field: Field) -> jax.Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,10 @@ from ..core.parallel import Workers
 from ..core.problem import Problem
 from ..core.solution import Cause, Chain, Finding, Replayed, Seeds, Solution
 from ..core.target import Kind, Target
-from . import checks, euler
+from . import checks, euler, history
 from .adaptive import Adaptive, require_full_data
 from .euler import Euler, Streams
-from .langevin import audit, independent_paths, initial_law, replay_draws
+from .langevin import Init, audit, independent_paths, initial_law, replay_draws
 from .stein_kernels import KERNELS, profile, require_kernel, stein_sums
 
 _BLOCK = 256  # virtual particles that follow the path together
@@ -46,33 +46,38 @@ class Stein:
     then differ from the warm-up's.
 
     Args:
-        step_size: η.
+        step_size: As for ``Langevin``.
         num_steps: T.
         num_witnesses: Virtual particles that testify at each step.
         init: As for ``Langevin``.
         save_at: As for ``Langevin``. It needs ``step_size``.
         kernel: ``"rbf"`` for ``exp(−r² / 2)`` or ``"imq"`` for ``(1 + r²)^(−1/2)``.
         bandwidth: The unit of the distance r. By default the root of the dimension.
+        pool: As for ``Langevin``. This is GB-SVGD, from the same paper.
+        record: As for ``Langevin``.
+        snapshots: As for ``Langevin``.
     """
 
-    step_size: float | None = None
+    step_size: euler.StepSize | None = None
     num_steps: int = 400
     num_witnesses: int = 32
-    init: Callable[[jax.Array], dict[str, Any]] | None = None
+    init: Init | None = None
     save_at: Sequence[float] | None = None
     kernel: str = "imq"
     bandwidth: float | None = None
+    pool: int | None = None
+    record: history.Functions | None = None
+    snapshots: bool = True
 
     def __post_init__(self) -> None:
         require_count("num_steps", self.num_steps)
-        require_count("num_witnesses", self.num_witnesses)
+        euler.require_pool(self.pool, require_count("num_witnesses", self.num_witnesses))
+        history.require_functions(self.record, self.save_at)
         require_kernel(self.kernel)
         if self.bandwidth is not None:
             require_number("bandwidth", self.bandwidth)
         if self.step_size is not None:
-            euler.steps_at(
-                self.save_at, require_number("step_size", self.step_size), self.num_steps
-            )
+            euler.steps_at(self.save_at, euler.step_sizes(self.step_size, self.num_steps))
         elif self.save_at is not None:
             raise ValueError("save_at needs a step_size, which sets the flow's clock.")
 
@@ -99,14 +104,23 @@ class Stein:
                 init,
                 Streams.new(rng),
                 witnesses=self.num_witnesses,
+                pool=self.pool,
                 block=_BLOCK,
                 tick=workers.monitor.tick,
             )
             cloud, field, report, failure, _ = audit(
-                problem, transition, init, rng, workers.monitor
+                problem,
+                transition,
+                init,
+                history.Watch(blank.saved_steps, self.record or {}),
+                rng,
+                workers.monitor,
             )
             path = blank._replace(
-                cloud=cloud, field=field, records=jax.device_get(transition.records)
+                cloud=cloud,
+                field=field,
+                records=jax.device_get(transition.records),
+                saved_steps=blank.saved_steps[: None if self.snapshots else 0],
             )
             return Chain(path, report, failure or _discrepancy(problem, cloud))
 
@@ -119,17 +133,18 @@ class Stein:
     def _blank(self, problem: Problem, pilot: Chain | None) -> "SteinPath":
         size, dtype = problem.target.dimension, problem.target.dtype
         centre, root = np.zeros(size), np.eye(size)
-        if pilot is not None:
+        if self.step_size is None:
+            assert pilot is not None
             centre, root = _moments(*pilot.path.population())
             steps = [_FIRST_STEP, _FIRST_STEP, _LAST_STEP]
             step_sizes = np.interp(np.linspace(0, 1, self.num_steps), [0, 0.5, 1], steps)
         else:
-            step_sizes = np.full(self.num_steps, float(self.step_size or 0))
+            step_sizes = euler.step_sizes(self.step_size, self.num_steps)
         bandwidth = np.sqrt(size) if self.bandwidth is None else self.bandwidth
         frame = Frame(
             *(np.asarray(a, dtype) for a in (centre, root, np.linalg.inv(root), bandwidth))
         )
-        saved = euler.steps_at(self.save_at, self.step_size or 1.0, self.num_steps)
+        saved = euler.steps_at(self.save_at, step_sizes)
         gaussian = self.step_size is None and self.init is None
         empty = problem.target.empty_field()
         return SteinPath(
