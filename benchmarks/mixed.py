@@ -13,7 +13,7 @@ from numpyro.infer import MCMC, NUTS
 from numpyro_vpsa import VPSA, ConvergenceError, empirical_bayes
 
 TRUTH = {"within": 0.5, "between": 1.0, "noise": 1.0}
-GRID_CELLS = {1: 200, 3: 24}  # along each axis; eight effects would need 24⁸ in all
+GRID_CELLS = {1: 200, 3: 48}  # along each axis; 24 were too few to reach our likelihood
 NEAR = 0.5  # of the log likelihood: grid EM stops when it is this near to ours
 
 
@@ -107,8 +107,8 @@ def nuts(data):
 
 def race(count, effects):
     data = simulated(np.random.default_rng(0), count, effects)
-    (found, cold), (_, repeat) = (timed(lambda seed=seed: fit(data, seed)) for seed in range(2))
-    line = f"{count} units, {effects} effects: cold {cold:.1f} s, repeat {repeat:.1f} s"
+    found, seconds = timed(lambda: fit(data))
+    line = f"{count} units, {effects} effects: {seconds:.1f} s"
     if effects in GRID_CELLS:
         goal = found.mean_fields["unit_log_density"].sum(1).mean()
         turns, seconds = timed(lambda: grid_em(data, goal))

@@ -172,6 +172,14 @@ def test_data_changed_in_place_reach_a_loop_that_mcmc_has_compiled(monkeypatch):
         z *= -2
 
 
+def test_data_changed_in_place_after_warmup():
+    sampler, y = mcmc(line), Y.copy()
+    sampler.warmup(KEY, Z, y)
+    y *= -2
+    sampler.run(sampler.post_warmup_state.rng_key, Z, y)
+    assert_moments(draws(sampler), *line_posterior(Z, y))
+
+
 def test_a_simulation_study_under_jit_and_vmap():
     def study(key, y):
         sampler = mcmc(line, num_chains=2, chain_method="vectorized")

@@ -19,7 +19,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import logsumexp, softmax
 
 from ..core import replay
-from ..core.arrays import Array
+from ..core.arrays import Array, product
 from ..core.cloud import resample
 from ..core.field import Field
 from ..core.program import jit_quickly
@@ -40,6 +40,7 @@ _DECREMENT = 1e-4  # of the dual, over τ, at which the law is right to a hundre
 _INEXACT = 0.02  # the relative residual of a Newton step
 _KEPT = 0.1  # of any entry of a, at least, in one step
 _PARAM_STEPS, _NEAR, _STRIDE = 12, 0.1, 1.5  # the last two in standard errors
+_NEGLIGIBLE = 1e-15  # in a curvature, which single precision is enough for but slow on subnormals
 _TINY = 1e-300
 
 
@@ -227,7 +228,8 @@ def _law(
 ) -> tuple[np.ndarray, bool, float]:
     """The weights at the dual's maximum, whether Newton's method reached it, and its value."""
     counted = rates > 0
-    matrix = terms.likelihoods
+    matrix, rough = terms.likelihoods, terms.likelihoods.astype(np.float32)
+    rough[rough < _NEGLIGIBLE] = 0
     rates, duals = rates / temperature, np.where(counted, duals, 0) / temperature
 
     def value(duals: np.ndarray) -> tuple[float, np.ndarray]:
@@ -241,8 +243,9 @@ def _law(
         slope = np.sqrt(rates) - unit * means
 
         def curve(v: np.ndarray, unit: np.ndarray = unit, w: np.ndarray = weights) -> np.ndarray:
-            tilt = matrix @ (unit * v)
-            return v + unit * ((w * (tilt - w @ tilt)) @ matrix)
+            tilt = product(rough, unit * v)
+            pulls = w * (tilt - w @ tilt)
+            return v + unit * product(pulls * (w > _NEGLIGIBLE), rough)
 
         step = cg(LinearOperator((len(unit),) * 2, curve, dtype=float), slope, rtol=_INEXACT)[0]
         if slope @ step < _DECREMENT:
