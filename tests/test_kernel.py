@@ -149,7 +149,7 @@ def test_nuts_extra_fields():
     )
     extra = sampler.get_extra_fields()
     assert_moments(extra["energy"] - extra["potential_energy"], 0.5, 0.5**0.5)
-    assert extra["mean_accept_prob"][-1] == pytest.approx(extra["accept_prob"].mean(), abs=0.03)
+    assert abs(extra["mean_accept_prob"][-1] - extra["accept_prob"].mean()) < 0.03
     assert extra["num_steps"].min() >= 1
     assert extra["adapt_state.step_size"].min() > 0
 
@@ -170,14 +170,6 @@ def test_data_changed_in_place_reach_a_loop_that_mcmc_has_compiled(monkeypatch):
         assert_moments(draws(sampler), *line_posterior(z, Y))
         np.testing.assert_allclose(draws(sampler, "mu"), draws(sampler)[:, None] * z, atol=1e-5)
         z *= -2
-
-
-def test_data_changed_in_place_after_warmup():
-    sampler, y = mcmc(line), Y.copy()
-    sampler.warmup(KEY, Z, y)
-    y *= -2
-    sampler.run(sampler.post_warmup_state.rng_key, Z, y)
-    assert_moments(draws(sampler), *line_posterior(Z, y))
 
 
 def test_a_simulation_study_under_jit_and_vmap():

@@ -161,6 +161,21 @@ def test_a_model_may_use_a_table_as_a_table():
     np.testing.assert_allclose(problem.observed()["y"], Y, 1e-6)
 
 
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame])
+def test_a_table_serves_as_columns_or_as_a_matrix(table):
+    def columns(t):
+        bare_line(normal(2, name="effects")[t["group"]] * t["z"], t["y"])
+
+    def matrix(t, y):
+        bare_line(normal(1, name="effects") @ jnp.asarray(t, float).T + jnp.ravel(t), y)
+
+    rows = table({"z": Z, "y": Y, "group": np.arange(30) % 2, "note": ["text"] * 30})
+    for problem in (checked(columns, rows), checked(matrix, table({"z": Z}), Y)):
+        np.testing.assert_allclose(problem.observed()["y"], Y, 1e-6)
+    with pytest.raises(ValueError, match="Two sites"):
+        checked(lambda t: (columns(t), normal(1)), rows)
+
+
 def looped(x, i):
     return scan(lambda total, j: (total + x[j], None), 0.0, i)[0]
 

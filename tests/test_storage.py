@@ -13,7 +13,7 @@ import pytest
 from helpers import KEY, Y, Z, assert_moments, line, network, run, spring
 from numpyro.infer import init_to_uniform
 
-from numpyro_vpsa import Langevin, Stein, load, mean_field, pairwise_energy
+from numpyro_vpsa import Langevin, Stein, empirical_bayes, load, mean_field, pairwise_energy
 
 DATA = Path(__file__).with_name("data")
 
@@ -219,3 +219,19 @@ def far(key):
 def test_a_pickle_keeps_an_init_function():
     fit = run(spring, dynamics=Langevin(0.1, 5, init=far))
     assert_same(fit, pickle.loads(pickle.dumps(fit)))
+
+
+def archived_units(y):
+    """The model behind data/mixed_format_4.npz. Never change it."""
+    shift = numpyro.sample("shift", dist.Normal())
+    with numpyro.plate("unit", len(y)):
+        x = numpyro.sample("x", dist.Normal())
+    numpyro.sample("y", dist.Normal(x[:, None] + shift * jnp.array([-1.0, 1.0])), obs=y)
+
+
+def test_a_released_mixed_fit_keeps_its_shared_values():
+    y = np.array([[-2.0, 0.0], [0.0, 2.0], [1.0, 3.0]])
+    fit = load(DATA / "mixed_format_4.npz", empirical_bayes(archived_units, "unit"), y)
+    assert fit.params["shift"] == pytest.approx(6 / 7, abs=0.02)
+    assert fit.standard_errors["shift"] == pytest.approx(7**-0.5, rel=0.05)
+    assert np.all(np.diff(fit.unit_draws(KEY)["x"].mean(0)) > 0)

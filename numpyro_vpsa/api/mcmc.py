@@ -96,7 +96,6 @@ class Kernel(MCMCKernel):
         self._model, self._potential_fn = model, potential_fn
         self._sample_fn: bool | None = None  # MCMC calls init before resuming unless this is set
         self._prepared: tuple[Any, Problem] | None = None
-        self._resuming = False
         self._last_means: dict[str, Any] | None = None
 
     @abstractmethod
@@ -142,7 +141,7 @@ class Kernel(MCMCKernel):
             count, rng_key, count + num_warmup, count, start, segment, _outline(problem), example
         )
         state = self._showing(problem, state._replace(mean_accept_prob=0.0), count)
-        self._sample_fn, self._resuming, self._last_means = True, False, None
+        self._sample_fn, self._last_means = True, None
         if problem.target.layout.interacting and not traced.is_traced(problem, words):
             shown = state.mean_fields | state.params
             self._last_means = jax.tree.map(lambda rows: rows[(0,) * len(batch)], shown)
@@ -152,9 +151,6 @@ class Kernel(MCMCKernel):
         self, state: VPSAState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
     ) -> VPSAState:
         """Hand out the next draw. Warm-up iterations use none up, and cost nothing."""
-        if self._resuming:  # with no init before it, so the data may have changed in place
-            self._prepared = None
-        self._resuming = True
         example = jax.tree.map(lambda leaf: np.zeros(leaf.shape[state.i.ndim :]), state.z)
         problem, size = self._problem(model_args, model_kwargs, example), self.num_samples
         words, warm = jax.random.key_data(state.rng_key), state.warmup_left == 0

@@ -1,7 +1,7 @@
 """Algorithm 1 for a general McKean–Vlasov equation, without a NumPyro model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -59,9 +59,8 @@ class Simulation:
     def replay(self, rng_key: jax.Array, num_samples: int) -> "Simulation":
         """So many new particles along each path, i.i.d. given it, in ``O(nT)`` work."""
         parts = self._transitions, self._law, self._form
-        return Simulation(
-            self.times, *_draws(*parts, require_key(rng_key), num_samples), self.path, *parts
-        )
+        snapshots, samples = _draws(*parts, require_key(rng_key), num_samples)
+        return replace(self, snapshots=snapshots, samples=samples)
 
 
 def simulate(

@@ -32,7 +32,7 @@ def memory() -> int:
     if psutil.LINUX:
         process = psutil.Process()
         limits += [process.rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)]
-        limits += _group_limits()
+        limits += _group_limits() if _MEMBERSHIP.exists() else []
     return min(limit for limit in limits if limit > 0)
 
 

@@ -38,10 +38,9 @@ class Call:
         """The numbers among the arguments, each with its name in a message."""
         for name, value in (dict(enumerate(self.args)) | dict(self.kwargs)).items():
             for path, leaf in jax.tree.leaves_with_path(value):
-                if not isinstance(leaf, jax.core.Tracer):
-                    array = np.asarray(plain(leaf))
-                    if array.dtype.kind in "fiub":
-                        yield f"{name!r}{jax.tree_util.keystr(path)}", array
+                array = np.asarray(None if isinstance(leaf, jax.core.Tracer) else plain(leaf))
+                if array.dtype.kind in "fiub":
+                    yield f"{name!r}{jax.tree_util.keystr(path)}", array
 
 
 @dataclass(frozen=True)

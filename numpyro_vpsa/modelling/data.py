@@ -1,9 +1,11 @@
 """Data in the forms that people pass them."""
 
+import contextlib
 import copy
 import dataclasses
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -52,26 +54,41 @@ def as_given_or_as_arrays(use: Callable[[Call], T], call: Call) -> T:
     """Use a call, with its lists and columns as arrays if the model cannot take them as they are.
 
     Converting them always would break a model that joins lists, or reads ``column.values``.
+    A table is tried as named columns, and then as a matrix.
     """
-    try:
-        return use(call)
-    except (TypeError, AttributeError, ValueError):
-        given = dict(enumerate(call.args)) | dict(call.kwargs)
-        arrays: dict[Any, Any] = {name: _converted(value, name) for name, value in given.items()}
-        if all(arrays[name] is value for name, value in given.items()):
-            raise
-    args = tuple(arrays.pop(place) for place in range(len(call.args)))
-    return use(dataclasses.replace(call, args=args, kwargs=arrays))
+    errors: list[Exception] = []
+    for variant in _variants(call):
+        try:
+            return use(variant)
+        except (TypeError, AttributeError, IndexError, ValueError) as error:
+            errors.append(error)
+    # A ValueError comes from a model that has got past its containers.
+    raise next((error for error in errors if isinstance(error, ValueError)), errors[0])
 
 
-def _converted(value: Any, name: Any) -> Any:
+def _variants(call: Call) -> Iterator[Call]:
+    yield call
+    seen = [call.args, dict(call.kwargs)]
+    for by_name in (True, False):
+        convert = partial(_converted, by_name=by_name)
+        args, kwargs = tuple(map(convert, call.args)), convert(dict(call.kwargs))
+        if jax.tree.map(type, [args, kwargs]) != jax.tree.map(type, seen):
+            yield dataclasses.replace(call, args=args, kwargs=kwargs)
+        seen = [args, kwargs]
+
+
+def _converted(value: Any, by_name: bool) -> Any:
     if type(value) is dict:
-        return {key: _converted(item, key) for key, item in value.items()}
+        return {key: _converted(item, by_name) for key, item in value.items()}
+    if by_name and hasattr(value, "columns"):
+        columns = [np.asarray(_converted(value[name], by_name)) for name in value.columns]
+        return np.rec.fromarrays(columns, names=[*map(str, value.columns)])
     numeric = type(value) is list and all(
         isinstance(v, numbers.Real) for v in jax.tree.leaves(value)
     )
-    convertible = numeric or (_is_table(value) and type(value) is not np.ndarray)
-    return as_array(value, f"Model argument {name!r}") if convertible else value
+    with contextlib.suppress(ValueError):  # text stays as it is
+        return as_array(value, "") if numeric or _is_table(value) else value
+    return value
 
 
 def _is_table(value: Any) -> bool:
