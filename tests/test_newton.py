@@ -9,7 +9,8 @@ import pytest
 from helpers import context, normal
 
 from numpyro_vpsa import VPSA, mean_field
-from numpyro_vpsa.solvers import loop, newton, tempered
+from numpyro_vpsa.core.cloud import efficiency
+from numpyro_vpsa.solvers import loop, newton, tempered, update
 from numpyro_vpsa.solvers.groups import Pool
 from numpyro_vpsa.solvers.response import respond
 from numpyro_vpsa.solvers.start import first_state
@@ -95,3 +96,18 @@ def test_a_stage_is_pure_and_keeps_its_weights_in_use():
     tilt = np.tanh(state.cloud.position) @ one.field.dual
     expected = np.log(np.mean(state.cloud.weight * np.exp(-tilt)))
     assert one.log_z - state.log_z == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_step_that_one_particle_would_swallow_is_shortened(monkeypatch):
+    def overconfident(state, tilt, pool, stein, gain):
+        return 1.0, np.zeros(state.target.dimension), tilt
+
+    def model():
+        numpyro.sample("y", dist.Normal(mean_field("m", normal(1)), 0.1), obs=5.0)
+
+    first = first_state(VPSA(model).prepare((), {}), context())
+    state = loop.drive(first, context(), [loop.bridge], 100).state._replace(beta=1.0)
+    monkeypatch.setattr(update, "_share", overconfident)
+    after, step = tempered.stepped(state, context())
+    assert step.damped
+    assert efficiency(after.cloud.log_weight) > 0.1 * efficiency(state.cloud.log_weight)

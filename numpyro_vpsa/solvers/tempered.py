@@ -28,6 +28,7 @@ from .update import TRUST_RADIUS, update
 _LEAST_EFFICIENCY = 0.5  # that a step towards the target leaves the weights
 # The efficiency at which fresh draws from the reference beat moves. Watching for wells lowers it.
 _FRESH, _FRESH_WATCHING = 0.6, 0.08
+_COLLAPSE, _RETREATS = 0.1, 0.25 ** np.arange(6)  # of the efficiency, and of a step that loses more
 _GOOD_FIT = 0.6  # the efficiency above which a reference is not worth fitting again
 _REDRAWS = 3  # each from a reference that covers what the last one found
 _EVALUATION = 0.25  # the cost of weighing a particle, in moves
@@ -166,8 +167,18 @@ def retune(state: State, trial: Trial, refit: bool = True) -> State:
 def stepped(state: State, context: Context, settled: bool = False) -> tuple[State, Step]:
     """Update the field, and bring the cloud and the reference along."""
     new = update(state, context, settled)
-    state = reweighted(state, new.field, Motion.translation(new.shift), context)[0]
-    state, step = state._replace(last=new.step, resolution=new.resolution), new.step
+    field, step, least = new.field, new.step, _COLLAPSE * efficiency(state.cloud.log_weight)
+    # The step was cut to suit the pool, and a particle outside it can still take all the weight.
+    for part in _RETREATS:
+        if part < 1:
+            field, step = (
+                new.shortened(part),
+                step._replace(share=part * new.step.share, damped=True),
+            )
+        after = reweighted(state, field, Motion.translation(part * new.shift), context)[0]
+        if efficiency(after.cloud.log_weight) > least:
+            break
+    state = after._replace(last=step, resolution=new.resolution)
     # A log mean may rest on particles too rare to show in the weights.
     if (
         state.target.layout.log_means

@@ -1,5 +1,6 @@
 """One update of the field: a Newton step, cut to what the cloud's weights can follow."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Update(NamedTuple):
     resolution: Resolution
     notable: Cloud | None  # the pool, weighted by each particle's say in the stiff directions
     step: Step
+    shortened: Callable[[float], Field]  # the field after only that part of this update
 
 
 def force(state: State, context: Context) -> float:
@@ -97,7 +99,10 @@ def update(state: State, context: Context, settled: bool) -> Update:
         basis=response.basis if lasting else None,
         controlled=controlled,
     )
-    return Update(field, shift, resolution, notable, step)
+    taken = share * steps.steps.mean(1)
+    return Update(
+        field, shift, resolution, notable, step, lambda part: response.field_after(part * taken)
+    )
 
 
 def _controls(state: State, pool: Pool) -> Controls | None:
