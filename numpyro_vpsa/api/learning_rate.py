@@ -12,6 +12,8 @@ _RUNGS = 4  # either way from 1: beyond them the answer is the parametric model'
 def best_fit(fit_at: Callable[[float], Fit], score: Callable[[Fit], float]) -> Fit:
     """Climb a ladder of rates from 1 for as long as the score rises."""
     best = fit_at(1.0)
+    if best.failure:
+        return best
     highest = first = score(best)
     for direction in (-1, 1):
         for rung in range(1, 1 + _RUNGS):
