@@ -65,7 +65,11 @@ def resample(rng: np.random.Generator, weight: np.ndarray, count: int) -> np.nda
 
 def thinned(rng: np.random.Generator, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows that matter, and their weights, of sum one. Light rows are kept by chance."""
-    chances = np.minimum(weight / (_LIGHT * np.mean(weight**2)), 1)
+    typical = np.mean(weight**2)
+    # Light rows may be all that covers a rare unit, so they go only where most rows are light.
+    chances = (
+        np.minimum(weight / (_LIGHT * typical), 1) if typical * _LIGHT > 1 else 1.0 * (weight > 0)
+    )
     rows = np.flatnonzero(rng.random(len(weight)) < chances)
     kept = weight[rows] / chances[rows]
     return rows, kept / kept.sum()
