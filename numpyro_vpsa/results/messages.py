@@ -24,7 +24,7 @@ _MESSAGES = {
         "The Stein flow has not converged: its squared discrepancy is {value:.3g} times that of "
         "exact draws. Raise num_steps or num_witnesses, or use the default dynamics."
     ),
-    Cause.DISTANT: "The shared values are far from their optimum, and tempering has to start again.",
+    Cause.DISTANT: "The shared values are far from their optimum, so tempering starts again.",
     Cause.DIVERGENCE: (
         "{value:.1%} of particles diverged, so part of the target, such as the neck of a funnel, "
         "is out of reach. Reparameterise the model (LocScaleReparam for a hierarchy), soften any "
