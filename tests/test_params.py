@@ -1,5 +1,7 @@
 """Shared params, against closed forms."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -10,7 +12,7 @@ from numpyro.distributions.constraints import positive
 from numpyro.infer import MCMC
 
 from numpyro_vpsa import VPSA, Langevin, load, mean_field, pairwise_energy
-from numpyro_vpsa.solvers import transport
+from numpyro_vpsa.solvers import learning, transport
 
 Y = np.random.default_rng(0).normal(3, 2, 40)
 
@@ -115,3 +117,15 @@ def test_a_motion_takes_a_gaussian_to_its_new_params(size):
     np.testing.assert_allclose(stretch(x), 3 * x, atol=1e-4)
     np.testing.assert_allclose(stretch.undone(3 * x), x, atol=1e-4)
     assert stretch.log_volume == pytest.approx(size * np.log(3))
+
+
+def test_one_spoilt_curvature_does_not_become_the_standard_error(monkeypatch):
+    calls, honest = itertools.count(), learning.profile
+
+    def spoilt(state, context):
+        known = honest(state, context)
+        sharpened = context.num_samples > 1 and not next(calls)
+        return known._replace(curvature=known.curvature * (25 if sharpened else 1))
+
+    monkeypatch.setattr(learning, "profile", spoilt)
+    assert_params(run(biased, Y, num_chains=1), noise=(Y.std(), Y.std() / (2 * len(Y)) ** 0.5))

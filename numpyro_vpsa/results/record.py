@@ -45,7 +45,9 @@ class Record:
     def shared_errors(self) -> Arrays:
         """Their standard errors, by the delta method."""
         centre = self.pooled_params()
-        known = [report.covariance for report in self.checks if len(report.covariance)]
+        known = [
+            check.covariance for check in self.checks if check.covariance and not check.failure
+        ]
         covariance = np.mean(known, 0) if known else np.full((len(centre),) * 2, np.nan)
         return self.problem.param_errors(centre, covariance)
 

@@ -26,6 +26,8 @@ _MISPREDICTION = 0.5  # of the log means after a step, as a root mean square
 _RUNAWAY = 2.0  # strides from a start that was already near any minimum
 _FIRST_TILT = 1.5  # sd of the largest tilt that is even tried
 _DISTANT = 8.0  # sd of a tilt that takes more stages to follow than tempering afresh does
+_SAME_ERROR = 0.25  # the relative gap between two clouds' standard errors that confirms them
+_FIRM = 3.0  # sd of tilt for each standard error; beyond it a step is long only by a flat stretch
 _FLATTEST = 1e-7  # of the largest scaled curvature, below which one is only rounding
 _MARGIN = 1.3  # on the size of cloud that an error calls for
 
@@ -84,14 +86,16 @@ def _learning(settle: Sequence[Leg], final: bool) -> Leg:
             newton = _newton(known, state.target.learning_rate)
             state = state.charged(state.field.params.size, state.cloud.size, context)
             near = newton.size < max(_LAST_STEP if final else _ROUGH, _CHANCE * newton.noise)
+            confirmed = _confirms(state, newton)
+            state = state.noted(covariance=newton.covariance.tolist())
             if near and not final:
                 yield _stepped(state, known, newton, context) if newton.convex else state, None
                 return
-            if near and newton.noise < goal and newton.tilt < _LAST_TILT and newton.convex:
-                state = _displaced(state, known, newton.step, context)[0]
-                yield state.noted(covariance=newton.covariance.tolist()), None
+            if near and confirmed and newton.noise < goal and newton.tilt < _LAST_TILT:
+                yield _displaced(state, known, newton.step, context)[0], None
                 return
-            if context.restarts and newton.convex and newton.tilt > _DISTANT and not final:
+            distant = newton.convex and _DISTANT < newton.tilt < _FIRM * newton.size
+            if context.restarts and distant and not final:
                 params = state.field.params + _within_strides(state, newton.step)
                 yield (
                     state._replace(field=state.field._replace(params=params)),
@@ -102,9 +106,22 @@ def _learning(settle: Sequence[Leg], final: bool) -> Leg:
             cause = Cause.UNLEARNT if newton.convex else Cause.FLAT_PROFILE
             yield state, Finding(cause, max(newton.size, newton.noise), goal, site)
             state = _stepped(state, known, newton, context)
-            state = _renewed(state, _wanted(newton, goal) if near else 1.0, context)
+            growth = max(_wanted(newton, goal), 1.0 if confirmed else _MARGIN**2)
+            state = _renewed(state, growth if near else 1.0, context)
 
     return leg
+
+
+def _confirms(state: State, newton: _Newton) -> bool:
+    """Whether the last cloud gave the same standard errors. A few particles can spoil a curvature.
+
+    The error of a param at its bound grows with every step, and is left out.
+    """
+    if not (newton.convex and state.report.covariance):
+        return False
+    now, before = (np.sqrt(np.diag(c)) for c in (newton.covariance, state.report.covariance))
+    same = np.abs(np.log(now / before)) < _SAME_ERROR
+    return bool((same | (np.minimum(now, before) > state.target.layout.strides)).all())
 
 
 def _wanted(newton: _Newton, goal: float) -> float:
