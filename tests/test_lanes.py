@@ -8,10 +8,27 @@ import pytest
 from numpyro_vpsa.core.lanes import across
 
 MATRIX = np.random.default_rng(0).normal(size=(3, 3))
+PICKS = np.array([[0], [2], [1], [1], [0]])
 
 
 def gradient(x):
     return jax.value_and_grad(lambda x: jax.nn.logsumexp(jax.nn.softplus(MATRIX @ x) * x[0]))(x)
+
+
+def indexed(x):
+    def energy(x):
+        rows = (x[:, None] * MATRIX)[np.array([2, 0, 2, 1, 7])].at[np.array([0, 0, 4]), 1].add(x)
+        return jnp.sum(jnp.sin(rows @ MATRIX[:, :2])) + jnp.take_along_axis(rows, PICKS, 1).sum()
+
+    filled = x.at[np.array([1, 5])].get(mode="fill"), jnp.ones(2).at[np.array([1, 1, 9])].add(x)
+    return jax.value_and_grad(energy)(x), filled, x.at[jnp.argmin(x)].add(1.0)
+
+
+def summed(x):
+    wide = jnp.outer(x, np.arange(20.0)).reshape(2, 3, 10)
+    others = (x > 0).sum(), x[:0].sum(), jax.lax.reshape(wide, (6, 10), (2, 0, 1))
+    products = jnp.einsum("abc,db->acd", wide, MATRIX), jnp.einsum("abc,bd->bacd", wide, MATRIX)
+    return wide.sum(1), wide.reshape(-1, 2).sum(), jnp.append(x, MATRIX), others, products
 
 
 def factorised(x):
@@ -54,6 +71,8 @@ def constant(x):
     "function",
     [
         gradient,
+        indexed,
+        summed,
         factorised,
         own_branch,
         shared_branch,

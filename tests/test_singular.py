@@ -1,5 +1,6 @@
 """Logarithmic repulsion with no soft core. Stationarity under scaling gives exact moments."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -34,4 +35,10 @@ def test_charges_on_a_half_line():
         x = numpyro.sample("x", dist.Gamma(2.0, 1.0))
         pairwise_energy("charge", lambda a, b: -8 * jnp.log(jnp.abs(a - b)), x)
 
-    assert_mean(draws(run(model)), 2 + 8 / 2)
+    fit = run(model)
+    assert_mean(draws(fit), 2 + 8 / 2)
+    # Towards zero the true field levels off, and the fitted one must dig no well there.
+    far = np.array([[-40.0], [-80.0]], np.float32)
+    for path in fit.paths:
+        own = jax.vmap(fit.problem.target.pair_field, (0, None))(far, jax.device_put(path.field))
+        np.testing.assert_allclose(own[1], own[0], atol=0.01)

@@ -97,7 +97,7 @@ def scores_in_blocks(target: Target, points: np.ndarray) -> np.ndarray:
 
 @jit_quickly
 def _features(target: Target, field: Field, points: Array) -> jax.Array:
-    return jax.vmap(target.features, (0, None))(points, field)
+    return target.each(lambda x: target.features(x, field), points)
 
 
 @jit_quickly

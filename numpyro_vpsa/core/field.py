@@ -8,6 +8,8 @@ import numpy as np
 
 from .arrays import Array
 
+_CORE_REACH = 0.5  # of its width, which is how far beyond a landmark its neighbours' fit holds
+
 
 class Field(NamedTuple):
     """M means with their duals, and the landmarks that stand for pair energies.
@@ -43,3 +45,12 @@ def without_landmarks(field: Field) -> Field:
 def soft_core(x: Array, centre: Array, width: Array) -> jax.Array:
     """``log(1 + |(x − centre) / width|²)``, along the last axis."""
     return jnp.log1p(jnp.sum(((x - centre) / width) ** 2, -1))
+
+
+def core_box(centres: Any, widths: Any) -> tuple[Any, Any]:
+    """The corners of the box beyond which a sum of soft cores is held level.
+
+    No probe has tested the sum out there, and its logarithms could dig a well.
+    """
+    reach, size = widths * _CORE_REACH, centres.shape[-1]
+    return (centres - reach).reshape(-1, size).min(0), (centres + reach).reshape(-1, size).max(0)

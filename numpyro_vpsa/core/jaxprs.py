@@ -26,12 +26,16 @@ def operand_types(equation: Any) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
 
 
-def primitives_in(jaxpr: Any) -> Iterator[str]:
-    """The name of every primitive, those of subfunctions included."""
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """Every equation, those of subfunctions included."""
     for equation in jaxpr.eqns:
-        yield equation.primitive.name
+        yield equation
         for inner in core.jaxprs_in_params(equation.params):
-            yield from primitives_in(inner)
+            yield from equations_in(inner)
+
+
+def primitives_in(jaxpr: Any) -> Iterator[str]:
+    return (equation.primitive.name for equation in equations_in(jaxpr))
 
 
 def derived_from(jaxpr: core.Jaxpr, inputs: Iterable[core.Var]) -> set[core.Var]:

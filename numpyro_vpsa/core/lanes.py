@@ -2,23 +2,28 @@
 
 ``jax.vmap`` moves them to the first axis, which leaves a model's own short axes innermost,
 where a CPU cannot fill its vector lanes. Keeping them last makes gradients up to ten times
-faster. JAX's own batching rules still do the work, one equation at a time.
+faster. JAX's own batching rules still do the work, one equation at a time, except for a few
+that would bring the particles to the front.
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jax.extend import core, random
 
-from .jaxprs import alone, derived_from, failing_as_nan, primitives_in
+from . import machine
+from .jaxprs import alone, derived_from, equations_in, failing_as_nan, primitives_in
 
 # These go to the first axis unless all their operands are alike, so they are made alike.
 _ELEMENTWISE = frozenset(
     "add add_any and atan2 clamp div eq ge gt le lt max min mul ne or pow select_n sub".split()  # noqa: SIM905
 )
+_SHORT = 12  # terms of a sum that is written out, so that it fuses with its neighbours
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 # A library's own primitives may take the particles' axis away, as in an adaptive solver's loop.
 _JAX_OWN = frozenset(
@@ -39,11 +44,35 @@ def across(function: Callable[..., Any], *args: Any) -> Any:
     leaves = jax.tree.leaves(args)
     one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*one)
-    if not _JAX_OWN.issuperset(primitives_in(closed.jaxpr)):
-        return jax.vmap(failing_as_nan(function), -1, -1)(*args)
+    if _is_foreign(closed):
+        tests = (e.params["cond_jaxpr"] for e in equations_in(closed.jaxpr) if _is_while(e))
+        return _mapped(failing_as_nan(function), -1, any(map(_is_foreign, tests)))(*args)
     count = leaves[0].shape[-1]
     results = _evaluate(closed, [_Value(leaf, True) for leaf in leaves], count)
-    return jax.tree.unflatten(jax.tree.structure(shapes), [_spread(v, count) for v in results])
+    # Fused into a transpose or a product that follows, the work would leave the lanes.
+    arrays = jax.lax.optimization_barrier([_spread(value, count) for value in results])
+    return jax.tree.unflatten(jax.tree.structure(shapes), arrays)
+
+
+def by_row(function: Callable[..., Any], *rows: Any) -> Any:
+    """``across``, for arguments and results that have a row for each particle."""
+    results = across(function, *jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), rows))
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), results)
+
+
+def _mapped(function: Callable[..., Any], axes: Any, adaptive: bool) -> Callable[..., Any]:
+    """``vmap``. An adaptive loop would hold every lane for as long as the slowest particle takes,
+    which for a wild proposal is a hundred times the usual. So on a CPU those go one at a time."""
+    in_turn = adaptive and machine.on_cpu()
+    return jax.vmap(sequential_vmap(function) if in_turn else function, axes, -1)
+
+
+def _is_while(equation: Any) -> bool:
+    return equation.primitive.name == "while"
+
+
+def _is_foreign(closed: Any) -> bool:
+    return not _JAX_OWN.issuperset(primitives_in(closed.jaxpr))
 
 
 def _evaluate(closed: Any, inputs: Sequence[_Value], count: int) -> list[_Value]:
@@ -72,6 +101,8 @@ def _apply(jaxpr: Any, equation: Any, inputs: list[_Value], count: int) -> list[
             for (array, own), atom in zip(inputs, equation.invars, strict=True)
         ]
         return [_Value(equation.primitive.bind(*operands, **params), True)]
+    if varies and name in _RULES and (array := _RULES[name](equation, inputs, count)) is not None:
+        return [_Value(array, True)]
     if varies and name == "cond" and not inputs[0].varies:
         branches = [
             lambda b=branch: [_spread(v, count) for v in _evaluate(b, inputs[1:], count)]
@@ -82,8 +113,82 @@ def _apply(jaxpr: Any, equation: Any, inputs: list[_Value], count: int) -> list[
         return results
     function = alone(jaxpr, equation)
     if varies:
-        function = jax.vmap(function, tuple(-1 if v.varies else None for v in inputs), -1)
+        adaptive = any(map(_is_while, equations_in(jaxpr.replace(eqns=[equation]))))
+        function = _mapped(function, tuple(-1 if v.varies else None for v in inputs), adaptive)
     return [_Value(array, varies) for array in function(*(value.array for value in inputs))]
+
+
+def _reshaped(equation: Any, inputs: list[_Value], count: int) -> Any:
+    plain = equation.params["dimensions"] is None or equation.primitive.name == "squeeze"
+    return inputs[0].array.reshape(*equation.outvars[0].aval.shape, count) if plain else None
+
+
+def _broadcast(equation: Any, inputs: list[_Value], count: int) -> Any:
+    shape, axes = equation.params["shape"], equation.params["broadcast_dimensions"]
+    return jax.lax.broadcast_in_dim(inputs[0].array, (*shape, count), (*axes, len(shape)))
+
+
+def _joined(equation: Any, inputs: list[_Value], count: int) -> Any:
+    return jax.lax.concatenate([_spread(v, count) for v in inputs], equation.params["dimension"])
+
+
+def _summed(equation: Any, inputs: list[_Value], count: int) -> Any:
+    """XLA gives a sum to a library, along with whatever feeds it, and that can be far slower."""
+    array = inputs[0].array
+    for axis in sorted(equation.params["axes"], reverse=True):
+        if 0 < array.shape[axis] <= _SHORT:
+            array = reduce(jax.lax.add, jnp.unstack(array, axis=axis))
+        else:
+            array = jax.lax.optimization_barrier(array).sum(axis, array.dtype)
+    return array
+
+
+def _multiplied(equation: Any, inputs: list[_Value], count: int) -> Any:
+    """With shared data on the left, XLA transposes those and not the particles' large array."""
+    (own, shared), params = inputs, equation.params
+    summed, batched = params["dimension_numbers"]
+    if shared.varies or batched[0]:
+        return None
+    swapped = params | {"dimension_numbers": (summed[::-1], batched)}
+    product = equation.primitive.bind(shared.array, own.array, **swapped)
+    free = equation.invars[1].aval.ndim - len(summed[1])
+    return jnp.moveaxis(product, range(free), range(-1 - free, -1))
+
+
+def _gathered(equation: Any, inputs: list[_Value], count: int) -> Any:
+    """Indices that all particles share pick whole rows of lanes."""
+    (operand, indices), params = inputs, equation.params
+    if indices.varies:
+        return None
+    numbers, last = params["dimension_numbers"], equation.outvars[0].aval.ndim
+    changed = {
+        "dimension_numbers": numbers._replace(offset_dims=(*numbers.offset_dims, last)),
+        "slice_sizes": (*params["slice_sizes"], count),
+    }
+    return equation.primitive.bind(operand.array, indices.array, **params | changed)
+
+
+def _scattered(equation: Any, inputs: list[_Value], count: int) -> Any:
+    (operand, indices, updates), params = inputs, equation.params
+    if indices.varies:
+        return None
+    numbers, last = params["dimension_numbers"], equation.invars[2].aval.ndim
+    numbers = numbers._replace(update_window_dims=(*numbers.update_window_dims, last))
+    operands = _spread(operand, count), indices.array, _spread(updates, count)
+    return equation.primitive.bind(*operands, **params | {"dimension_numbers": numbers})
+
+
+# A rule that returns None leaves the equation to JAX's own.
+_RULES = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _joined,
+    "dot_general": _multiplied,
+    "gather": _gathered,
+    "reduce_sum": _summed,
+    "reshape": _reshaped,
+    "scatter-add": _scattered,
+    "squeeze": _reshaped,
+}
 
 
 def _loop(params: Any, inputs: list[_Value], count: int) -> list[_Value] | None:

@@ -19,7 +19,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from .context import exact_products
 from .identity import identity
-from .jaxprs import derived_from
+from .jaxprs import derived_from, primitives_in
 from .sharding import whole
 
 Name = tuple[str, str]  # of an output: its kind, and the site that it belongs to
@@ -91,6 +91,11 @@ class Program:
     def uses(self, output: Name, place: int) -> bool:
         """Whether it depends on an input of the code, where the arrays come first."""
         return _prune(self.code, (output,))[1][place]
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether it has a loop whose length is not known beforehand."""
+        return _adaptive(self.code)
 
     def shape(self, output: Name) -> tuple[int, ...]:
         """The shape of an output."""
@@ -170,3 +175,8 @@ def _width(code: Code, outputs: tuple[Name, ...], offset: int) -> int:
     jaxpr, used = _prune(code, outputs)
     derived = derived_from(jaxpr, [jaxpr.invars[sum(used[:offset])]] if used[offset] else [])
     return max((getattr(v.aval, "size", 1) for v in derived), default=1)
+
+
+@lru_cache(maxsize=512)
+def _adaptive(code: Code) -> bool:
+    return "while" in primitives_in(code.jaxpr)

@@ -18,8 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import Array
-from .field import Field, soft_core
+from .field import Field, core_box, soft_core
 from .jaxprs import transparent
+from .lanes import by_row
 from .layout import Layout
 from .program import Program
 from .replay import block_size
@@ -28,6 +29,7 @@ from .warp import Warp
 POSITION, MEANS, BATCH_KEY, PARAMS = 0, 1, 4, 5  # places among the program's arguments
 # This far above its mean a log feature grows linearly, so that a poor field digs no deep well.
 _LOG_CAP = 15.0
+_TRANSPOSITION = 2  # the cost of transposing an array, in passes over it
 _CHEAP = 16  # entries in a particle's largest array, below which a call costs more than its work
 
 
@@ -118,6 +120,13 @@ class Target:
         # A block is also the least cloud, and an ordinary model needs only a small one.
         small = not self.layout.interacting and self.width > _CHEAP
         return block_size(self.width, count, small)
+
+    def each(self, function: Callable[[Array], Any], points: Array) -> Any:
+        """A function that evaluates the features, at each row. It cannot be differentiated."""
+        # The lanes' results have to be transposed, which pays only after several times the work.
+        if self.width > _TRANSPOSITION * self.layout.means.size:
+            return by_row(function, points)
+        return jax.vmap(function)(points)
 
     def outputs(self, kind: Kind) -> tuple[Output, ...]:
         return self.program.outputs(kind)
@@ -274,6 +283,7 @@ class Target:
 
     def _chunk(self, x: Array, field: Field, chunk: jax.Array) -> jax.Array:
         if field.widths.size:
+            x = jnp.clip(x, *core_box(field.landmarks, field.widths))
             energies = soft_core(x, field.landmarks[chunk], field.widths[chunk])
         else:
             energies = jax.vmap(lambda z: self.pair(x, z, field))(field.landmarks[chunk])

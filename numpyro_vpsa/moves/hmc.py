@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import replay
+from ..core import machine, replay
 from ..core.cloud import Cloud
 from ..core.field import Field
 from ..core.target import Target
@@ -22,6 +22,7 @@ _JITTER = 0.4  # steps vary by this share either way, which breaks resonances
 _SHORT_SHARE, _SHORTEST = 0.1, 20.0
 _NUDGE = 1 / 30  # of the step size: all but sure to be accepted
 _SPEED_UP, _SLOW_DOWN = 1.6, 0.25  # of a pace; it settles where three steps in four succeed
+_IN_TURN = 16  # particles in a block that moves one at a time, where padding costs in full
 _WORK_PER_CALL, _LEAST_WIDTH = 2**20, 2048  # leapfrogs × width, so that Ctrl-C is seen promptly
 
 
@@ -151,6 +152,8 @@ class Hamiltonian(NamedTuple):
         """Yield, a block at a time, a particle from each of those rows of ``starts``."""
         steps = self.steps(moves) + (self.nudge_at > 0)
         work = self.tuning.leapfrogs * max(self.target.width, _LEAST_WIDTH)
+        if self.target.program.adaptive and machine.on_cpu():
+            block = min(block, _IN_TURN)
         blocks = replay.replay(
             self._typed(known=not np.isnan(starts.energy).any()),
             lambda indices: starts.take(rows[indices]),

@@ -181,10 +181,10 @@ def _fit_components(
     root = metric.scale[:, None].astype(float) * metric.core
     y = metric.whiten(points)
     kept = np.linalg.solve(root, (optima.means - centre).T).T, np.linalg.solve(root, optima.factors)
-    kept_logs = _log_densities(y.T - kept[0][:, :, None], kept[1])
     # On these monomials each step of EM is two matrix products.
     upper = np.triu_indices(size)
     monomials = np.vstack([y.T[upper[0]] * y.T[upper[1]], y.T, np.ones(len(y))])
+    kept_logs = _coefficients(*kept) @ monomials
     far = min(count, max(_FAR_SEEDS, count // 2))
     seeds = y[np.r_[spread_out(y, far), np.linspace(0, len(y) - 1, count - far).astype(int)]]
     nearest = np.argmax(y @ seeds.T - np.sum(seeds**2, 1) / 2, 1)
@@ -201,8 +201,9 @@ def _fit_components(
         if remaining:
             logs = np.vstack([_coefficients(means, factors) @ monomials, kept_logs])
             logs += np.log(totals)[:, None]
-            shares = np.exp(np.maximum(logs - logs.max(0), _LEAST_LOG_SHARE))
-            shares = shares / shares.sum(0)
+            logs -= logs.max(0)
+            shares = np.exp(np.maximum(logs, _LEAST_LOG_SHARE, out=logs), dtype=np.float32)
+            shares = shares / shares.sum(0, float)
             totals = shares.sum(1)
     weights = totals / len(y) + _FLOOR / len(totals)
     weights[count:] += _OPTIMA_WEIGHT * optima.weights
@@ -221,12 +222,6 @@ def _coefficients(means: np.ndarray, factors: np.ndarray) -> np.ndarray:
     heights = -np.linalg.slogdet(factors)[1] - np.sum(slopes * means, 1) / 2
     squares = -precisions[:, rows, columns] / (1 + (rows == columns))
     return np.column_stack([squares, slopes, heights])
-
-
-def _log_densities(gaps: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """``(K, n)``, up to a constant, from each point's gap to each mean, ``(K, d, n)``."""
-    squares = np.sum((np.linalg.inv(factors) @ gaps) ** 2, 1)
-    return -np.linalg.slogdet(factors)[1][:, None] - squares / 2
 
 
 def _lay_out(parts: Components, most: int, slots: int, wide: float, dtype: np.dtype) -> Mixture:

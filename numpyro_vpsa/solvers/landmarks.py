@@ -18,7 +18,7 @@ from scipy.spatial import KDTree
 from ..core import replay, sharding
 from ..core.arrays import Tree
 from ..core.cloud import Cloud
-from ..core.field import Field, soft_core, without_landmarks
+from ..core.field import Field, core_box, soft_core, without_landmarks
 from ..core.target import MEANS, PARAMS, Kind, Target
 from ..moves.jumps import spread_out
 from ..moves.metric import Metric
@@ -195,7 +195,7 @@ def sources(
     """The energy of each landmark at each point, as a column."""
     if widths is None:
         return gram(target, field, x, landmarks)
-    return _tiled(_core_tile, x, (landmarks, widths))
+    return _tiled(_core_tile, np.clip(x, *core_box(landmarks, widths)), (landmarks, widths))
 
 
 def is_singular(target: Target, field: Field, points: np.ndarray) -> bool:

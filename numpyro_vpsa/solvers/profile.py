@@ -21,6 +21,7 @@ from ..core.arrays import Array
 from ..core.cloud import efficiency, thinned, twin_gaps
 from ..core.field import Field
 from ..core.jaxprs import transparent
+from ..core.lanes import across
 from ..core.program import jit_quickly
 from ..core.target import Target
 from . import landmarks, newton, transport
@@ -33,9 +34,8 @@ from .update import responding
 
 _PASSES = 6  # over the cloud for the field's response; two suffice unless its rank is too high
 _SETTLED = 0.1  # of the curvature: the last correction, whose own error is far smaller
-_DIRECTIONS = 4  # that share one run of the model
-# Tangents take so much room that their blocks are smaller: entries in an array, and particles.
-_TANGENT_ENTRIES, _LEAST_BLOCK = 2**18, 4
+# Derivatives take so much room that their blocks are smaller: entries in an array, and particles.
+_ENTRIES, _LEAST_BLOCK = 2**19, 8
 _CONTROLS_EACH = 3  # particles for each coordinate, to test for a wall
 
 
@@ -137,7 +137,7 @@ def slopes(
     points: Points,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The field's residual and the params' slope, and each particle's ``∂(e / τ)/∂θ``."""
-    parts = _over(partial(_values, target, field, velocities, points), x, weight, target.block())
+    parts = _over(target, partial(_values, target, field, velocities, points), x, weight)
     residuals, totals, rows = zip(*parts, strict=True)
     return np.sum(residuals, 0, float), np.sum(totals, 0, float), np.vstack(rows)[: len(x)]
 
@@ -187,9 +187,7 @@ def _differentiate(
 ) -> tuple[np.ndarray, ...]:
     """The residual and the slope, their derivatives by row, and each particle's tilts."""
     tangents = partial(_tangents, *jax.device_put((target, field, velocities, points, changes)))
-    block = 2 ** round(np.log2(_TANGENT_ENTRIES / target.width))
-    block = max(min(block, target.block() // _DIRECTIONS), _LEAST_BLOCK)
-    blocks = _over(tangents, x, weight, block)
+    blocks = _over(target, tangents, x, weight)
     means, moments, tilts = zip(*blocks, strict=True)
     mean, tilt = np.sum(means, 0, float), np.vstack(tilts)[: len(x)].astype(float)
     derivative = np.sum(moments, 0, float) + np.outer(weight @ tilt, mean)
@@ -197,8 +195,9 @@ def _differentiate(
     return mean[:edge], mean[edge:], derivative[:, :edge], derivative[:, edge:], tilt
 
 
-def _over(function: Any, x: np.ndarray, weight: np.ndarray, block: int) -> list[Any]:
+def _over(target: Target, function: Any, x: np.ndarray, weight: np.ndarray) -> list[Any]:
     """Apply a function to blocks of particles and their weights, with weightless padding."""
+    block = max(min(2 ** round(np.log2(_ENTRIES / target.width)), target.block()), _LEAST_BLOCK)
     block *= sharding.shards()
     rows = np.arange(-(-len(x) // block) * block).reshape(-1, block)
     padded = np.pad(weight, (0, rows.size - len(x))).astype(x.dtype)
@@ -253,9 +252,9 @@ def _finite(values: jax.Array) -> jax.Array:
 def _values(
     target: Target, field: Field, velocities: Velocities, points: Points, x: Array, weight: Array
 ) -> tuple[jax.Array, ...]:
-    rows = _finite(jax.vmap(lambda x: _statistic(target, velocities, points, x, field)[0])(x))
-    edge, mean = rows.shape[1] - field.params.size, weight @ rows
-    return mean[:edge], mean[edge:], rows[:, edge:] / target.temperature
+    columns = across(lambda x: _finite(_statistic(target, velocities, points, x, field)[0]), x.T)
+    edge, mean = len(columns) - field.params.size, columns @ weight
+    return mean[:edge], mean[edge:], columns[edge:].T / target.temperature
 
 
 @jax.jit
@@ -270,19 +269,20 @@ def _tangents(
 ) -> tuple[jax.Array, ...]:
     names = ("mean", "dual", "weights", "params")
 
-    def statistics(x: Array, parts: list[Any]) -> Any:
+    def statistic(x: Array, parts: list[Any]) -> Any:
         at = field._replace(**dict(zip(names, parts, strict=True)))
-        return jax.vmap(lambda x: _statistic(target, velocities, points, x, at))(x)
+        return _statistic(target, velocities, points, x, at)
 
     def along(direction: Any) -> Any:
-        primals = x, [getattr(field, name) for name in names]
-        pushed = jax.jvp(transparent(statistics), primals, direction)
-        (rows, _), (moved, tilt) = jax.tree.map(_finite, pushed)
-        tilt = twin_gaps(tilt) * 2**0.5 if target.layout.quenched else tilt
-        return weight @ rows, weight @ moved - (weight * tilt) @ rows, tilt
+        def pushed(x: Array, motion: Array) -> Any:
+            primals = x, [getattr(field, name) for name in names]
+            both = jax.jvp(transparent(statistic), primals, (motion, direction[1]))
+            return jax.tree.map(_finite, both)
 
-    motions = jax.vmap(velocities.at, out_axes=1)(x)
-    means, moments, tilts = jax.lax.map(
-        along, (motions, [getattr(changes, n) for n in names]), batch_size=_DIRECTIONS
-    )
+        (columns, _), (moved, tilt) = across(pushed, x.T, direction[0])
+        tilt = twin_gaps(tilt) * 2**0.5 if target.layout.quenched else tilt
+        return columns @ weight, moved @ weight - columns @ (weight * tilt), tilt
+
+    motions = jax.vmap(velocities.at, out_axes=2)(x)
+    means, moments, tilts = jax.lax.map(along, (motions, [getattr(changes, n) for n in names]))
     return means[0], moments, tilts.T

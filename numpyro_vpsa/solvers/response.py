@@ -218,7 +218,7 @@ def _statistics(target: Target, field: Field, beta: Array, x: Array) -> dict[str
             results |= {"dual": target.dual(x, field, beta), "response": target.response(x, field)}
         return results
 
-    return jax.vmap(one)(x)
+    return target.each(one, x)
 
 
 @jit_quickly

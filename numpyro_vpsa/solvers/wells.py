@@ -14,6 +14,7 @@ from ..core import replay
 from ..core.arrays import Array
 from ..core.empirical import features_in_blocks
 from ..core.field import Field
+from ..core.lanes import by_row
 from ..core.problem import Problem
 from ..core.program import jit_quickly
 from ..core.target import Target
@@ -125,4 +126,4 @@ def _lured(
         coldness = 1 / target.temperature
         return coldness * energy - depth * height, coldness * gradient - depth * slope
 
-    return jax.vmap(one)(x, features, depths)
+    return by_row(one, x, features, depths)
