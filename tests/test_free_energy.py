@@ -180,3 +180,23 @@ def test_a_sweep_through_a_continuous_transition_stays_on_the_bessel_curve():
             exact = special.i1(coupling * exact) / special.i0(coupling * exact)
         np.testing.assert_allclose(np.linalg.norm(found.mean_fields["m"], axis=1), exact, atol=0.02)
         assert "flat in 1 direction" in found.checks[0].remark
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_attraction_of_short_range_has_a_phase_in_each_trough(seed):
+    def model(places, depths):
+        x = numpyro.sample("x", dist.Normal(0.0, 2.0))
+        numpyro.factor("landscape", jnp.sum(depths * jnp.exp(-((x - places) ** 2) / 0.3)))
+        pairwise_energy("attraction", lambda a, b: -6 * jnp.exp(-((a - b) ** 2)), x)
+
+    rng, grid = np.random.default_rng(seed), np.linspace(-8, 8, 321)
+    places, depths = np.array([-2.5, 0.0, 2.5]) + rng.uniform(-0.5, 0.5, 3), rng.uniform(1, 3, 3)
+    own = -stats.norm.logpdf(grid, 0, 2) - np.exp(-((grid[:, None] - places) ** 2) / 0.3) @ depths
+    pairs, laws = -6 * np.exp(-((grid[:, None] - grid) ** 2)), np.eye(len(grid))[::10]
+    for _ in range(500):
+        laws = special.softmax(-(own + laws @ pairs) / 0.5, 1)
+    entropy = special.entr(laws).sum(1) + np.log(grid[1] - grid[0])
+    exact = np.unique((np.sum(laws * (own + laws @ pairs / 2), 1) - 0.5 * entropy).round(3))
+    fit = run(model, places, depths, temperature=0.5, num_chains=1)
+    assert len(exact) > 1
+    np.testing.assert_allclose([phase.free_energy for phase in fit.phases], exact, atol=0.03)

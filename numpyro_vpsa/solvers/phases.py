@@ -8,12 +8,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..core.empirical import features_in_blocks, with_means_of
-from ..core.field import Field
+from ..core import replay
+from ..core.arrays import Array
+from ..core.empirical import empirical_means, features_in_blocks, with_means_of
+from ..core.field import Field, without_landmarks
 from ..core.parallel import Workers
+from ..core.program import jit_quickly
 from ..core.solution import Cause, Finding
+from ..core.target import JACOBIAN, Target
 from ..moves.jumps import spread_out
 from . import checks, landmarks, loop, start, tempered
 from .learning import finish
@@ -23,6 +29,8 @@ from .state import Context, State
 
 _OUTREACH = 3.0  # times further out than the prior's cloud, since attraction can lead there
 _MOST_SEEDS = 8  # points to start from; in one dimension four cover both sides, near and far
+# Points among which troughs are sought, and the share of them that a trough has to lie below.
+_SURVEYED, _NEIGHBOURS = 512, 1 / 16
 _CURVATURE_POINTS = 8  # at which a loss's curvature is tested
 _ROUNDING = 1e-3  # of the largest curvature, within which a negative one may be rounding
 _SEED_STEPS = 60  # of the budget; a phase that is there at all is reached in far fewer
@@ -81,7 +89,8 @@ def search(
 ) -> list[Branch]:
     """The distinct minima, lowest first. If there is no answer, only the branch that shows it."""
     count = min(_MOST_SEEDS, 2 + 2 * first.target.dimension)
-    jobs = list(enumerate([None, *_candidates(first)[2 : 2 + count]]))
+    (troughs,) = workers.map(_troughs, [first])
+    jobs = list(enumerate([None, *troughs, *_candidates(first)[2 : 2 + count]]))
 
     def rough(job: tuple[int, np.ndarray | None]) -> Branch:
         (context, seed), origin, budget = (context_of(job[0]), job[1]), first, max_steps
@@ -126,6 +135,44 @@ def _candidates(state: State) -> np.ndarray:
     near = points[spread_out(state.tuning.metric.whiten(points), COLUMNS // 2)]
     pairs = np.stack([near, near[0] + _OUTREACH * (near - near[0])], 1)
     return pairs.reshape(COLUMNS, -1).astype(points.dtype)
+
+
+def _troughs(state: State) -> np.ndarray:
+    """The lowest local minima of the energy of a population that sits at one point.
+
+    Those are the phases at zero temperature. An attraction of short range can hold a population
+    in any of them, and leads there from nowhere else.
+    """
+    target, cloud = state.target, state.cloud
+    points = np.vstack([cloud.position[:: -(-cloud.size // _SURVEYED)], state.optima.means])
+    points = np.unique(points.astype(target.dtype), axis=0)
+    lumps = partial(_lump_energies, target, without_landmarks(state.field))
+    energies = replay.join(replay.over_particles(lumps, points, target.block()))
+    energies = np.where(np.isfinite(energies), energies, np.inf)
+    whitened, count = state.tuning.metric.whiten(points), 1 + int(_NEIGHBOURS * len(points))
+    gaps = np.sum(whitened**2, 1) - 2 * whitened @ whitened.T
+    lowest = energies[np.argpartition(gaps, count - 1)[:, :count]].min(1)
+    order = np.argsort(energies)
+    minima = order[((energies <= lowest) & (energies < np.inf))[order]]
+    return points[minima[:_MOST_SEEDS]]
+
+
+@jit_quickly
+def _lump_energies(target: Target, field: Field, points: Array) -> jax.Array:
+    """``F(δₓ) − τ log |det J(x)|``, less a pair energy that is infinite at no distance."""
+
+    def one(x: Array) -> jax.Array:
+        own = empirical_means(target, field, x[None])
+        pair = target.pair(x, x, own) / 2 if target.layout.pairs else 0.0
+        volume = target.evaluate([JACOBIAN], x, own)[JACOBIAN]
+        volume += 0.0 if target.warp is None else target.warp.log_jacobian(x)
+        return (
+            target.level(x, own)
+            + jnp.where(jnp.isfinite(pair), pair, 0)
+            - target.temperature * volume
+        )
+
+    return jax.vmap(one)(points)
 
 
 def _falling(branches: list[Branch], context: Context) -> list[Branch]:
