@@ -29,8 +29,25 @@ napoleon_use_ivar = True
 
 NAVIGATION = {
     "Start here": ["getting-started", "models", "dynamics"],
-    "Guides": ["mixed", "networks", "particles", "posteriors", "predictive", "../examples/README"],
-    "Topics": ["data", "phases", "porting", "stein", "saving", "diagnostics", "troubleshooting"],
+    "Guides": [
+        "mixed",
+        "networks",
+        "particles",
+        "time",
+        "posteriors",
+        "predictive",
+        "../examples/README",
+    ],
+    "Topics": [
+        "data",
+        "phases",
+        "porting",
+        "stein",
+        "saving",
+        "scaling",
+        "diagnostics",
+        "troubleshooting",
+    ],
     "Reference": ["method", "glossary", "api", "benchmarks", "../CHANGELOG"],
     "Developing": ["code", "extending"],
 }

@@ -1,6 +1,7 @@
 """empirical_bayes, against solutions on a grid."""
 
 import pickle
+import re
 from types import SimpleNamespace
 
 import arviz as az
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from helpers import KEY, assert_distribution, draws, dual_solution, grid_cdf, run
+from helpers import KEY, assert_distribution, context, draws, dual_solution, grid_cdf, run
 from numpyro import deterministic, factor, handlers, plate, sample
 from numpyro.infer import Predictive
 from scipy import optimize, special, stats
@@ -19,6 +20,7 @@ from numpyro_vpsa.api.learning_rate import best_fit
 from numpyro_vpsa.core.gathers import without_idle_gathers
 from numpyro_vpsa.core.jaxprs import primitives_in
 from numpyro_vpsa.core.target import Kind
+from numpyro_vpsa.solvers.first_params import learning_start
 from numpyro_vpsa.solvers.simplex import optimal_law
 
 RNG, COUNT = np.random.default_rng(0), 16
@@ -187,6 +189,7 @@ def test_the_summary_and_the_plot(fit, capsys):
         for text in ("16 units in plate 'unit'", "Shared by all units", "sampling_error")
     )
     np.testing.assert_allclose(fit.summary()["x"]["sampling_error"], draws(fit).std() / 4, 1e-3)
+    assert "degrees of freedom" not in shown
     ticks = fit.plot_population().axes[1].lines[0].get_xdata()
     np.testing.assert_array_equal(ticks, fit.unit_posteriors()["x"]["mean"])
 
@@ -289,3 +292,32 @@ def test_only_idle_gathers_are_removed():
         assert [*primitives_in(jax.make_jaxpr(without_idle_gathers(function))(x).jaxpr)].count(
             "gather"
         ) == count
+
+
+def test_labels_that_are_text_are_named():
+    with pytest.raises((TypeError, IndexError), match="there is some in argument 0"):
+        run(empirical_bayes(model, "unit"), UNIT.astype(str), T, Y)
+
+
+def test_many_effects_start_near_the_noise_that_they_leave(capsys):
+    def regressions(design, y):
+        noise = sample("noise", dist.HalfNormal(100.0))
+        with plate("unit", len(y)):
+            x = sample("x", dist.Normal(0.0, 5.0).expand([3]).to_event(1))
+            sample("y", dist.Normal(jnp.sum(design * x[:, None], -1), noise).to_event(1), obs=y)
+
+    rng = np.random.default_rng(2)
+    design = rng.normal(size=(COUNT, 8, 3))
+    y = np.sum(design * rng.normal(0, 5, (COUNT, 1, 3)), -1) + rng.normal(size=(COUNT, 8))
+    # Units this far apart each get a narrow bump, a share 1 / COUNT of whose fit is still noise.
+    squares = sum(np.linalg.lstsq(a, b)[1][0] for a, b in zip(design, y, strict=True))
+    exact = np.sqrt(squares / (y.size - 3))
+    solver = VPSA(empirical_bayes(regressions, "unit"), num_chains=1, progress_bar=False)
+    start = learning_start(solver.prepare((design, y), {}), context()).field.params
+    fit = solver.run(KEY, design, y)
+    error = fit.standard_errors["noise"]
+    assert abs(np.exp(start[0]) - exact) < error / 2
+    assert abs(fit.params["noise"] - exact) < error / 5
+    fit.print_summary()
+    # A bump's mass answers to its unit and to the entropy, which leaves it a little less than one.
+    assert re.search(f"takes 1[345] degrees of freedom from {COUNT} units", capsys.readouterr().out)

@@ -34,7 +34,8 @@ def require_indices_in_bounds(program: Program) -> None:
         if excess > 0 and _is_careless(kind, source := _expression(place)):
             raise ValueError(
                 f"An index is out of bounds by {excess} at {place}: {source or 'no source'}. "
-                "Indices start at 0, so subtract 1 from labels that start at 1. If it is meant, "
+                "Labels have to run from 0 without gaps, in a subset of the units too: "
+                "np.unique(labels, return_inverse=True)[1] renumbers them. If it is meant, "
                 "name a mode, as in x.at[index].get(mode='clip')."
             )
 

@@ -65,7 +65,27 @@ def as_given_or_as_arrays(use: Callable[[Call], T], call: Call) -> T:
         except (TypeError, AttributeError, IndexError, ValueError) as error:
             errors.append(error)
     # A ValueError comes from a model that has got past its containers.
-    raise next((error for error in errors if isinstance(error, ValueError)), errors[0])
+    failure = next((error for error in errors if isinstance(error, ValueError)), errors[0])
+    if not isinstance(failure, ValueError) and (places := [*_holding_text(call)]):
+        failure.add_note(
+            f"JAX cannot index or compute with text, and there is some in {', '.join(places)}. "
+            "To number labels from 0, use codes, names = pandas.factorize(labels)."
+        )
+    raise failure
+
+
+def _holding_text(call: Call) -> Iterator[str]:
+    """The arguments, and the columns of tables among them, that are sequences of strings."""
+    for name, value in (dict(enumerate(call.args)) | dict(call.kwargs)).items():
+        place = f"argument {name!r}"
+        keys = value if type(value) is dict else getattr(value, "columns", None)
+        parts = {place: value} if keys is None else {f"{place}[{k!r}]": value[k] for k in keys}
+        for where, part in parts.items():
+            entries = np.asarray(part).ravel() if _is_table(part) else part
+            if isinstance(entries, list | np.ndarray) and any(
+                isinstance(v, str) for v in entries[:1]
+            ):
+                yield where
 
 
 def _variants(call: Call) -> Iterator[Call]:

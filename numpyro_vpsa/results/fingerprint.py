@@ -19,6 +19,7 @@ _FEW, _MANY = 4, 1024  # draws at which large outputs are compared, and small on
 _SHIFT = 0.1  # keeps two paired draws apart
 # Computed values differ in their last digits between machines and versions, and data do not.
 _DATA_TOLERANCE, _VALUE_TOLERANCE = 1e-6, 1e-3
+_BLAME = {"observed": -2, Kind.LIKELIHOOD: -1}  # the order in which changes are reported
 _LOG_DENSITIES = (Kind.ENERGY, "energies", Kind.LIKELIHOOD)  # whose zero is no natural scale
 
 
@@ -69,7 +70,8 @@ def require_match(name: str, saved: Saved, fit: Record) -> None:
     if (shapes := structure(problem)) != saved.structure:
         raise ValueError(
             f"{name} was saved from a different model or data of another shape. Its sites were "
-            f"{saved.structure}, and these are {shapes}."
+            f"{saved.structure}, and these are {shapes}. Pass the model as VPSA got it, with any "
+            "transform such as empirical_bayes."
         )
     if of_arguments(problem.call) != saved.arguments:
         raise ValueError(
@@ -79,7 +81,8 @@ def require_match(name: str, saved: Saved, fit: Record) -> None:
     before = saved.values | {f"value/{site}": v[0, :_MANY] for site, v in fit.samples.items()}
     found = of_model(problem, fit.positions, field) | {f"value/{s}": v for s, v in samples.items()}
     expected = {key for key in found if key.split("/")[0] not in saved.unrecorded}
-    for key in sorted(before.keys() | expected, key=lambda k: (not k.startswith("observed/"), k)):
+    # The user's own sites come before those that a transform derives from them.
+    for key in sorted(before.keys() | expected, key=lambda k: (_BLAME.get(k.split("/")[0], 0), k)):
         kind, site = key.split("/", 1)
         if key not in before or key not in found or not _agree(kind, before[key], found[key]):
             cause = (

@@ -261,7 +261,7 @@ class Fit(Record):
 
     @_as_fitted
     def unit_posteriors(self, prob: float = 0.9) -> dict[str, Arrays]:
-        """Each unit's own posterior, ``p(θ | yᵢ) ∝ p(yᵢ | θ) Q(θ)``, under the log score.
+        """Each unit's own posterior, ``p(x | yᵢ) ∝ p(yᵢ | x) Q(x)``, under the log score.
 
         Returns, for each latent and deterministic site, its ``mean``, ``sd``, and central
         interval ``lower`` to ``upper``. The leading axes run over the units.

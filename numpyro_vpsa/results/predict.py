@@ -205,7 +205,8 @@ def pointwise_log_likelihood(fit: Record) -> Arrays:
     if problem.target.layout.interacting or problem.target.layout.subsampled:
         raise ValueError(
             "log_likelihood needs an ordinary model without subsampling. A population's draws are "
-            "no posterior, so loo does not apply: use fit.log_predictive_density on held-out data."
+            "no posterior, so az.loo does not apply. Use fit.log_predictive_density on held-out "
+            "data, or fit.loo() for a mixed model."
         )
     size = problem.target.program.size(problem.target.program.outputs(Kind.LIKELIHOOD))
     shape = fit.positions.shape[:2]

@@ -11,6 +11,7 @@ from ..core.solution import Report
 from .record import Record
 
 _LEAST_DRAWS = 4  # that NumPyro can split into halves for R-hat
+_OVERFIT = 0.25  # degrees of freedom for each unit
 _PLAIN_NUMBERS = 1e3, 1e7  # the range that prints whole, and shorter than with an exponent
 
 
@@ -63,7 +64,20 @@ def format_sites(fit: Record, summary: dict[str, Arrays]) -> str:
     if values := fit.shared_values():
         shared = {n: {"estimate": v, "standard_error": errors[n]} for n, v in values.items()}
         parts += [f"Shared by all {'units' if population else 'draws'}:", format_summary(shared)]
+    if values and population:
+        parts += _overfitting(fit.checks[0], population.size)
     return "\n\n".join(parts)
+
+
+def _overfitting(report: Report, units: int) -> list[str]:
+    """A population that follows single units biases the shared values, as fixed effects do."""
+    freedom = report.history.get("freedom", [0])[-1]
+    text = (
+        f"The population takes {freedom:.0f} degrees of freedom from {units} units, so it fits "
+        "some of their noise.\nA shared noise scale then comes out too small, which its standard "
+        "error does not show.\nTo estimate one, lower the learning rate, or pass 'loo' for it."
+    )
+    return [text] * (freedom > _OVERFIT * units)
 
 
 def format_summary(summary: dict[str, Arrays]) -> str:

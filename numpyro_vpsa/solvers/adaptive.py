@@ -21,7 +21,7 @@ from ..moves.hmc import DIVERGENCE, Hamiltonian, Tuning, Walker
 from ..moves.tuning import within_reach
 from . import checks, disorder, loop, phases
 from .bumps import survey
-from .first_params import first_params, require_identified
+from .first_params import learning_start
 from .groups import LATTICE_LIMIT
 from .learning import finish
 from .loop import Outcome
@@ -313,11 +313,7 @@ class _Run(NamedTuple):
 def _first_state(problem: Problem, params: np.ndarray | None, context: Context) -> State:
     if params is not None:
         return first_state(problem.with_params(params.astype(problem.target.dtype)), context)
-    if not problem.target.params.size:
-        return first_state(problem, context)
-    state = first_state(problem.with_params(first_params(problem, context)), context)
-    require_identified(state, context)
-    return state
+    return (learning_start if problem.target.params.size else first_state)(problem, context)
 
 
 def _minimum(state: State, context: Context) -> Minimum:

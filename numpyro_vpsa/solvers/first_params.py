@@ -18,17 +18,22 @@ from ..core.layout import LOG_STRIDE
 from ..core.problem import Problem
 from ..core.program import jit_quickly
 from ..core.target import JACOBIAN, MEANS, POSITION, Kind, Target
-from . import disorder
+from ..core.warp import unwarped
+from . import disorder, loop
+from .reweigh import Reweighing
+from .start import first_state
 from .state import Context, State
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 MOST_PARAMS = 256  # each costs a pass over the cloud at every step
 _DRAWS = 64, 1024  # of the Gaussian: in an ordinary model, and to estimate means
-_MOST_FLOATS = 2**25  # in the largest array of all those draws
+_MOST_FLOATS = 2**24  # in the largest array of all those draws
 # The params need only be near enough for Newton's method, which goes on from there.
 _ROUNDS, _LEAST_GAIN = 30, 0.05
 _DESCENT = {"maxfun": 20, "gtol": 0.05}
+# After so great a gain in log likelihood, the particles may no longer cover the units.
+_COVERS, _NEW_COVER = 3, 20.0
 _PROBE = 0.05  # of a width, which float32 can still take a difference over
 _NARROWINGS = (0.0, -2.0, -5.0)  # of the Gaussian's log scale, until its energy is finite
 _PARTNERS = 8  # of each draw, for the pair energies
@@ -37,8 +42,45 @@ _MOVABLE = 64  # dimensions, up to which a shift or a stretch of the law is test
 _CONFOUNDED = 1e-4  # of a param's effect may be its own, and yet be no more than rounding
 
 
-def first_params(problem: Problem, context: Context) -> np.ndarray:
-    """The params that minimise the free energy over Gaussian laws with independent coordinates."""
+def learning_start(problem: Problem, context: Context) -> State:
+    """The first state, at params that are near their optimum."""
+    params, widths = _gaussian_params(problem, context)
+    state = first_state(problem.with_params(params), context)
+    require_identified(state, context)
+    # Tempering is dear where units dig their own wells, and it has to start again from far params.
+    dear = problem.target.layout.population and state.wells and problem.branch is None
+    for _ in range(_COVERS if dear else 0):
+        params, gain = _free_params(state, widths, context)
+        if gain > _LEAST_GAIN:
+            state = first_state(problem.with_params(params), context)
+        if gain < _NEW_COVER:
+            break
+    return state
+
+
+def _free_params(state: State, widths: np.ndarray, context: Context) -> tuple[np.ndarray, float]:
+    """The params that minimise the free energy over all laws on some particles, and the gain."""
+    target, (*_, (bridged, _)) = state.target, loop.bridge(state, context)
+    population = unwarped(target.warp, bridged.cloud.position), bridged.cloud.weight
+    cover = Reweighing.before_fit(target, state.field, population, context.rng)
+
+    def objective(params: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal cover
+        context.tick()
+        level, slope, moved = cover.profile(params)
+        if not np.isfinite(level + slope.sum()):
+            return np.inf, 0 * params
+        cover = moved
+        return level, slope
+
+    strides = target.layout.strides
+    params, gain = _descended(objective, target.params, np.minimum(widths, strides), strides)
+    return params.astype(target.dtype), gain
+
+
+def _gaussian_params(problem: Problem, context: Context) -> tuple[np.ndarray, np.ndarray]:
+    """The params that minimise the free energy over Gaussian laws with independent coordinates,
+    and their widths there."""
     target, size = problem.target, problem.target.dimension
     if target.params.size > MOST_PARAMS:
         raise ValueError(
@@ -46,7 +88,7 @@ def first_params(problem: Problem, context: Context) -> np.ndarray:
             f"and at most {MOST_PARAMS} can be learnt. Make those of a unit part of the particle."
         )
     if problem.branch is not None:
-        return target.params
+        return target.params, target.layout.strides
     count = _DRAWS[target.layout.interacting]
     count = int(np.clip(2 ** np.floor(np.log2(_MOST_FLOATS / target.width)), _DRAWS[0], count))
     half = ndtri(qmc.LatinHypercube(size, seed=context.rng).random(count // 2))
@@ -64,7 +106,7 @@ def first_params(problem: Problem, context: Context) -> np.ndarray:
     starts = (np.r_[centre, np.log(spread) + narrowing, target.params] for narrowing in _NARROWINGS)
     vector = next((start for start in starts if np.isfinite(objective(start)[0])), None)
     if vector is None:
-        return target.params
+        return target.params, target.layout.strides
     strides = np.r_[np.full(size, np.inf), np.full(size, LOG_STRIDE), target.layout.strides]
     units = np.r_[spread, np.ones(size + target.params.size)]
     for _ in range(_ROUNDS):
@@ -72,7 +114,7 @@ def first_params(problem: Problem, context: Context) -> np.ndarray:
         vector, gain = _descended(objective, vector, np.minimum(units, strides), strides)
         if gain < _LEAST_GAIN:
             break
-    return vector[2 * size :].astype(target.dtype)
+    return vector[2 * size :].astype(target.dtype), units[2 * size :]
 
 
 def _widths(
@@ -91,7 +133,7 @@ def _descended(
     objective: Objective, vector: np.ndarray, units: np.ndarray, strides: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """The best point of a short descent within the strides, and how much lower it is."""
-    seen = [(objective(vector)[0], vector)]
+    seen: list[tuple[float, np.ndarray]] = []
 
     def scaled(step: np.ndarray) -> tuple[float, np.ndarray]:
         value, slope = objective(point := vector + units * step)
@@ -100,7 +142,9 @@ def _descended(
         return min(value - seen[0][0], abs(seen[0][0]) + 1), slope * units
 
     bounds = Bounds(-strides / units, strides / units)
-    minimize(scaled, 0 * vector, jac=True, method="L-BFGS-B", bounds=bounds, options=_DESCENT)
+    minimize(
+        scaled, np.zeros(len(vector)), jac=True, method="L-BFGS-B", bounds=bounds, options=_DESCENT
+    )
     value, best = min(seen, key=lambda pair: pair[0])
     return best, seen[0][0] - value
 
@@ -124,10 +168,12 @@ def require_identified(state: State, context: Context) -> None:
         weights = np.abs(directions[sizes < _CONFOUNDED]).max(0)
         entries = np.flatnonzero(weights > _CONFOUNDED**0.5).tolist()
         names = list(dict.fromkeys(map(target.layout.params.owner, entries)))
+        crossed = " Random effects of a crossed grouping cannot be shared."
         raise ValueError(
             f"The data cannot identify the shared value of {' and '.join(map(repr, names))}: some "
             "change to it leaves the model as it was. Remove or fix what is redundant, such as a "
-            "second intercept. Random effects of a second, crossed grouping cannot be shared."
+            "second intercept, or one class's offset in a softmax."
+            f"{crossed if target.layout.population else ''}"
         )
 
 

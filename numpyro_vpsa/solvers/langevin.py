@@ -36,11 +36,12 @@ _CURVED_SHARE = 0.2  # of the triples; a kink or an overflow upsets fewer
 
 @dataclass(frozen=True)
 class Langevin:
-    """Algorithm 1 as printed: ``x ← x − η ∇e(x; witnesses) + √(2τη) z`` in unconstrained space.
+    """The published algorithm: ``x ← x − η ∇e(x; witnesses) + √(2τη) z`` in unconstrained space.
 
-    It simulates just what is asked, so its draws carry the bias of the step size and the
-    noise of their witnesses. It reports the checks, and raises only on non-finite values or
-    where a particle meets zero density. Angles move on the circle.
+    It is Algorithm 1 of Tankala, Nagaraj and Raj (2025). It simulates just what is asked, so its
+    draws carry the bias of the step size and the noise of their witnesses. It reports the checks,
+    and raises only on non-finite values or where a particle meets zero density. Angles move on
+    the circle.
     For n draws and T steps the work is ``O(nT + T²)``, or ``O((n + pool) T)``. The temperature
     may be 0.
 

@@ -53,6 +53,12 @@ class Newton(NamedTuple):
         """The least curvature of the free energy, relative to the entropy's."""
         return 1 + min(float(self.values[0]), 0.0)
 
+    @property
+    def freedom(self) -> float:
+        """The law's effective degrees of freedom: how many directions the feedback pins."""
+        values = np.maximum(self.values, 0)
+        return float(np.sum(values / (1 + values)))
+
     def leverage(self) -> np.ndarray:
         """Each particle's share of the variance, summed over the directions of strong feedback."""
         axes, sizes, _ = np.linalg.svd(self.feedback)

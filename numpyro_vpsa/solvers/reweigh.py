@@ -22,14 +22,17 @@ from ..core.target import Target
 from ..moves.metric import fit_metric
 from . import transport
 from .profile import slopes
+from .response import feed_forward
 from .simplex import TINY, Law, optimal_law
 from .state import Points
 from .transport import Velocities
 from .wells import climb
 
-_PARTICLES, _MOST_FLOATS = 2**11, 2**25  # that are kept of a cloud, and in all the likelihoods
+_PARTICLES = 2**11  # that are kept of a cloud
+_FLOATS_EACH, _MOST_FLOATS = 2**23, 2**25  # in all the likelihoods: for each coordinate, and in all
 _MOST_UNITS = 256  # those with the deepest wells get draws of their own
 _WIDTHS = np.array([0.5, 1.0, 2.0])  # of those draws, over that of the unit's own posterior
+_FIRST_WIDTHS = np.array([0.1, 0.5, 1.0])  # before a fit, no cloud holds the narrow wells
 _BRIDGE_STEPS = 30  # of the fixed point that gives the cloud's normaliser
 _CALIBRATION = 0.5, 2.0  # the range of the factor on a weight that cancels a motion's noise
 _PARAM_STEPS, _NEAR, _STRIDE = 12, 0.1, 1.5  # the last two in standard errors
@@ -75,7 +78,8 @@ class Reweighing(NamedTuple):
         rng: np.random.Generator,
     ) -> "Reweighing":
         target = dataclasses.replace(target, warp=None)
-        x, energies, gradients, log_volumes = _cover(target, field, *population, rng)
+        rates = -field.dual.astype(float) * field.mean
+        x, energies, gradients, log_volumes = _cover(target, field, rates, population, _WIDTHS, rng)
         weights = softmax(log_volumes - energies)
         velocities = Velocities.none(field.params.size, target.dimension, target.dtype)
         if field.params.size:
@@ -83,7 +87,7 @@ class Reweighing(NamedTuple):
             velocities, calibrated = transport.fitted(x, gradients, weights, own)
             ratios = np.divide(calibrated, weights, np.ones(len(x)), where=weights > 0)
             log_volumes = log_volumes + np.log(np.clip(ratios, *_CALIBRATION))
-        terms, rates = _terms(target, field, x, log_volumes), -field.dual.astype(float) * field.mean
+        terms = _terms(target, field, x, log_volumes)
         weights = _law(terms, rates, weights, target.temperature)[0]
         ready = Reweighing(
             target,
@@ -98,6 +102,36 @@ class Reweighing(NamedTuple):
         )
         return ready._replace(
             slope=ready._slope(terms, weights, ready._field(terms, weights, rates, field.params))
+        )
+
+    @staticmethod
+    def before_fit(
+        target: Target,
+        field: Field,
+        population: tuple[np.ndarray, np.ndarray],
+        rng: np.random.Generator,
+    ) -> "Reweighing":
+        """From a cloud of the base law, whose field has no dual yet."""
+        target, size = dataclasses.replace(target, warp=None), field.params.size
+        duals = feed_forward(target, field, 1.0, population[0]).statistic[field.mean.size :]
+        rates = -duals.astype(float) * field.mean
+        x, _, _, log_volumes = _cover(target, field, rates, population, _FIRST_WIDTHS, rng)
+        terms = _terms(target, field, x, log_volumes)
+        velocities = Velocities.none(size, target.dimension, target.dtype)
+        # Half of the weight starts with the units' posteriors, so that none is out of reach.
+        base = softmax(terms.log_base)
+        posteriors = base * (terms.likelihoods @ (1 / (base @ terms.likelihoods + TINY)))
+        rest = (base + posteriors / len(rates)) / 2, velocities, np.zeros(size), np.eye(size)
+        return Reweighing(target, field, rates, log_volumes, terms, *rest)
+
+    def profile(self, params: np.ndarray) -> tuple[float, np.ndarray, "Reweighing"]:
+        """The free energy over the learning rate and its slope; and this, with those weights."""
+        level, terms, weights = self._level(params - self.field.params, self.weights)
+        slope = self._slope(terms, weights, self._field(terms, weights, self.rates, params))
+        return (
+            level,
+            (slope - self.slope) / self.target.learning_rate,
+            self._replace(weights=weights),
         )
 
     def refit(self, counts: np.ndarray) -> Refit:
@@ -134,19 +168,18 @@ class Reweighing(NamedTuple):
 
     def rises(self, steps: np.ndarray) -> Iterator[float]:
         """How far the free energy over the learning rate rises at each step of the params."""
-        weights, target, levels = self.weights, self.target, list[float]()
-        for step in [0 * steps[0], *steps]:
-            terms = self._terms(step) if levels else self.terms
-            weights, _, value = _law(terms, self.rates, weights, target.temperature)
-            prior = target.empty_field()._replace(
-                params=(self.field.params + step).astype(target.dtype)
-            )
-            level = (
-                value - self.rates @ terms.peaks + float(_loss(target, prior)) - self.slope @ step
-            )
-            levels.append(level / target.learning_rate)
-            if len(levels) > 1:
-                yield levels[-1] - levels[0]
+        origin, _, weights = self._level(0 * steps[0], self.weights)
+        for step in steps:
+            level, _, weights = self._level(step, weights)
+            yield level - origin
+
+    def _level(self, step: np.ndarray, near: np.ndarray) -> tuple[float, _Terms, np.ndarray]:
+        target, terms = self.target, self._terms(step) if step.any() else self.terms
+        weights, _, value = _law(terms, self.rates, near, target.temperature)
+        params = (self.field.params + step).astype(target.dtype)
+        value += float(_loss(target, target.empty_field()._replace(params=params)))
+        value -= self.rates @ terms.peaks + self.slope @ step
+        return value / target.learning_rate, terms, weights
 
     def _terms(self, step: np.ndarray) -> _Terms:
         motion, params = (
@@ -174,25 +207,31 @@ class Reweighing(NamedTuple):
 
 
 def _cover(
-    target: Target, field: Field, x: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+    target: Target,
+    field: Field,
+    rates: np.ndarray,
+    population: tuple[np.ndarray, np.ndarray],
+    widths: np.ndarray,
+    rng: np.random.Generator,
 ) -> tuple[np.ndarray, ...]:
     """Particles, their energies and gradients, and the log of the volume that each stands for.
 
     With other counts, wells open where a unit alone would put them, and the fit may have no
     particle there. So the cloud is joined by draws near those places, as one importance sample.
     """
-    count = min(_PARTICLES, _MOST_FLOATS // (2 * field.mean.size))
-    x, size = x[resample(rng, weights, count)], target.dimension
+    room = min(_FLOATS_EACH * target.dimension, _MOST_FLOATS)
+    count = min(_PARTICLES, room // (2 * field.mean.size))
+    x, size = population[0][resample(rng, population[1], count)], target.dimension
     bare, evaluate = field._replace(dual=0 * field.dual), partial(empirical.energies, target, field)
     terms = _terms(target, field, x, np.zeros(count))
     metric = fit_metric(x, replay.join(replay.over_particles(evaluate, x, target.block()))[1])
-    depths = -field.dual * np.exp(terms.peaks - field.offset)
+    depths = rates * np.exp(terms.peaks - field.offset)
     units = np.argsort(-depths)[:_MOST_UNITS]
     wells = climb(
         target, bare, metric, x[terms.likelihoods[:, units].argmax(0)], units, np.ones(len(units))
     )
-    means = np.repeat(wells.means, len(_WIDTHS), 0)
-    factors = (wells.factors[:, None] * _WIDTHS[:, None, None]).reshape(-1, size, size)
+    means = np.repeat(wells.means, len(widths), 0)
+    factors = (wells.factors[:, None] * widths[:, None, None]).reshape(-1, size, size)
     noise = rng.normal(size=(len(means), count // len(means) + 1, size))
     extra = (means[:, None] + noise @ factors.mT).reshape(-1, size).astype(x.dtype)
     points = np.vstack([x, extra])
@@ -237,5 +276,7 @@ _loss = jit_quickly(Target.loss)
 
 @jit_quickly
 def _own_and_features(target: Target, field: Field, x: Array) -> tuple[jax.Array, jax.Array]:
-    energies = jax.vmap(target.value_and_grad, (0, None))(x, field)[0]
-    return energies / target.temperature, jax.vmap(target.features, (0, None))(x, field)
+    def one(x: Array) -> tuple[jax.Array, jax.Array]:
+        return target.value_and_grad(x, field)[0] / target.temperature, target.features(x, field)
+
+    return target.each(one, x)

@@ -221,7 +221,9 @@ def stepped(state: State, context: Context, settled: bool = False) -> tuple[Stat
         or efficiency(state.cloud.log_weight) < _GOOD_FIT
     ):
         state = refitted(state, context, new.notable)
-    state = state.on_path().recorded({"field change": step.share * step.size})
+    state = state.on_path().recorded(
+        {"field change": step.share * step.size, "freedom": new.freedom}
+    )
     return state.noted(stability=step.stability, witnesses=state.cloud.size), step
 
 

@@ -34,6 +34,7 @@ class Update(NamedTuple):
     resolution: Resolution
     notable: Cloud | None  # the pool, weighted by each particle's say in the stiff directions
     step: Step
+    freedom: float  # the law's effective degrees of it
     shortened: Callable[[float], Field]  # the field after only that part of this update
 
 
@@ -103,7 +104,13 @@ def update(state: State, context: Context, settled: bool) -> Update:
     )
     taken = share * steps.steps.mean(1)
     return Update(
-        field, shift, resolution, notable, step, lambda part: response.field_after(part * taken)
+        field,
+        shift,
+        resolution,
+        notable,
+        step,
+        feedback.freedom,
+        lambda part: response.field_after(part * taken),
     )
 
 
