@@ -25,8 +25,8 @@ def indexed(x):
 
 
 def summed(x):
-    wide = jnp.outer(x, np.arange(20.0)).reshape(2, 3, 10)
-    others = (x > 0).sum(), x[:0].sum(), jax.lax.reshape(wide, (6, 10), (2, 0, 1))
+    wide = jnp.outer(x, np.linspace(0, 1, 200)).reshape(2, 3, 100)
+    others = (wide > 0).sum(), x[:0].sum(), jax.lax.reshape(wide, (6, 100), (2, 0, 1))
     products = jnp.einsum("abc,db->acd", wide, MATRIX), jnp.einsum("abc,bd->bacd", wide, MATRIX)
     return wide.sum(1), wide.reshape(-1, 2).sum(), jnp.append(x, MATRIX), others, products
 

@@ -24,6 +24,7 @@ _ELEMENTWISE = frozenset(
     "add add_any and atan2 clamp div eq ge gt le lt max min mul ne or pow select_n sub".split()  # noqa: SIM905
 )
 _SHORT = 12  # terms of a sum that is written out, so that it fuses with its neighbours
+_LARGE = 512  # entries for each particle, below which that costs more to compile than it saves
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 # A library's own primitives may take the particles' axis away, as in an adaptive solver's loop.
 _JAX_OWN = frozenset(
@@ -134,6 +135,8 @@ def _joined(equation: Any, inputs: list[_Value], count: int) -> Any:
 
 def _summed(equation: Any, inputs: list[_Value], count: int) -> Any:
     """XLA gives a sum to a library, along with whatever feeds it, and that can be far slower."""
+    if equation.invars[0].aval.size < _LARGE:
+        return None
     array = inputs[0].array
     for axis in sorted(equation.params["axes"], reverse=True):
         if 0 < array.shape[axis] <= _SHORT:
