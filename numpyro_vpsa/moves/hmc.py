@@ -25,6 +25,8 @@ _SPEED_UP, _SLOW_DOWN = 1.6, 0.25  # of a pace; it settles where three steps in 
 _IN_TURN = 16  # particles in a block that moves one at a time, where padding costs in full
 _WORK_PER_CALL, _LEAST_WIDTH = 2**20, 2048  # leapfrogs × width, so that Ctrl-C is seen promptly
 
+_once = jax.lax.optimization_barrier  # or XLA computes a value again in each loop that reads it
+
 
 class Mode(IntEnum):
     """What a walk is for."""
@@ -171,7 +173,7 @@ class Hamiltonian(NamedTuple):
 
     def move(self, step: jax.Array, noise: jax.Array, particle: Walker) -> Walker:
         choice, threshold, shortness = noise[:3]
-        normal = replay.gaussian(noise[3:]) * (self.mode != Mode.MINIMISE)
+        normal = _once(replay.gaussian(noise[3:]) * (self.mode != Mode.MINIMISE))
         nudging, given = step == self.nudge_at, self.mode == Mode.PROPOSE
         jumping = (step % (1 + self.tuning.jumps) > 0) & ~nudging
         flying = (step > 0) & ~jumping & ~nudging
@@ -187,6 +189,7 @@ class Hamiltonian(NamedTuple):
         size = 1 + _JITTER * (2 * choice - 1)
         size *= _SHORTEST ** jnp.minimum(shortness / _SHORT_SHARE - 1, 0)
         h = self.tuning.step_size * jnp.where(flying, particle.pace * size, nudging * _NUDGE)
+        h = _once(h)
         end, kinetic = self._integrate(
             particle._replace(position=start),
             normal,
@@ -200,6 +203,7 @@ class Hamiltonian(NamedTuple):
         chance = jnp.where(usable, jnp.exp(jnp.minimum(0, -error)), 0.0)
         descended = usable & (end.energy < particle.energy)
         accept = jnp.where(self.mode == Mode.MINIMISE, descended, threshold < chance) | (step == 0)
+        chance, accept = _once((chance, accept))
         # A calm trajectory that ends where the density is zero has only met a wall.
         blame = jnp.nan_to_num(jnp.where(end.energy == jnp.inf, kinetic, error), nan=jnp.inf)
         adapting = flying & (self.mode != Mode.SAMPLE)
@@ -224,6 +228,12 @@ class Hamiltonian(NamedTuple):
             energy, gradient = self.target.value_and_grad(x, self.field)
             return energy / self.target.temperature, gradient / self.target.temperature
 
+        def referred(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            log_q, pull = jax.vjp(self.reference.log_density, x)
+            return log_q, jax.lax.cond(
+                blend > 0, lambda: pull(jnp.ones_like(log_q))[0], lambda: jnp.zeros_like(x)
+            )
+
         def leapfrog(i: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
             x, momentum = state[:2]
             x += (
@@ -234,7 +244,7 @@ class Hamiltonian(NamedTuple):
             energy, gradient = jax.lax.cond(known, lambda: (state[3], state[2]), lambda: model(x))
             log_q, score = jax.lax.cond(
                 (blend > 0) | (referring & (i == count - 1)),
-                lambda: jax.value_and_grad(self.reference.log_density)(x),
+                lambda: referred(x),
                 lambda: (jnp.zeros(()), jnp.zeros_like(x)),
             )
             score = self.target.free(score)
