@@ -57,6 +57,22 @@ def scanned(x):
     return jax.lax.scan(lambda carry, row: (jnp.tanh(carry * row), carry.sum()), x, MATRIX)
 
 
+def scanned_backwards(x):
+    def total(x):
+        def step(carry, row):
+            (count, own), (shared, entry) = carry, row
+            return (count + 1, jnp.sin(own @ MATRIX * entry) + shared), (own, count, shared, x)
+
+        (_, last), rows = jax.lax.scan(step, (0, jnp.ones(3)), (MATRIX, x), reverse=True)
+        return jnp.sum(last * rows[0]), rows
+
+    return jax.value_and_grad(total, has_aux=True)(x)
+
+
+def scanned_own_length(x):
+    return jax.lax.scan(lambda carry, row: (own_length(carry * row), carry), x, 1 + MATRIX**2)
+
+
 def random(x):
     key = jax.random.fold_in(jax.random.key(0), (x[0] > 0).astype(int))
     return x + jax.random.normal(jax.lax.select(x[1] > 0, key, jax.random.key(1)), (3,))
@@ -79,6 +95,8 @@ def constant(x):
         own_length,
         shared_length,
         scanned,
+        scanned_backwards,
+        scanned_own_length,
         random,
         constant,
     ],

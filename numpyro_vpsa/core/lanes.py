@@ -115,6 +115,8 @@ def _apply(jaxpr: Any, equation: Any, inputs: list[_Value], count: int) -> list[
     function = alone(jaxpr, equation)
     if varies:
         adaptive = any(map(_is_while, equations_in(jaxpr.replace(eqns=[equation]))))
+        if name == "scan" and not adaptive and (results := _scan(equation, inputs, count)):
+            return results
         function = _mapped(function, tuple(-1 if v.varies else None for v in inputs), adaptive)
     return [_Value(array, varies) for array in function(*(value.array for value in inputs))]
 
@@ -199,29 +201,63 @@ def _loop(params: Any, inputs: list[_Value], count: int) -> list[_Value] | None:
     test, body = params["cond_jaxpr"], params["body_jaxpr"]
     split = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     for_test, for_body, carry = inputs[: split[0]], inputs[slice(*split)], inputs[split[1] :]
-    for _ in carry:
-        flags = _reached(body.jaxpr, [*for_body, *carry])
-        carry = [
-            _Value(_spread(value, count), True) if flag else value
-            for value, flag in zip(carry, flags, strict=True)
-        ]
+    carry = _settled(body, for_body, carry, [], count)
     if _reached(test.jaxpr, [*for_test, *carry])[0]:
         return None
+    flags = [value.varies for value in carry]
 
-    def marked(arrays: Sequence[Any]) -> list[_Value]:
-        return [_Value(a, value.varies) for a, value in zip(arrays, carry, strict=True)]
+    def goes_on(arrays: Sequence[Any]) -> Any:
+        return _evaluate(test, [*for_test, *map(_Value, arrays, flags)], count)[0].array
 
     def step(arrays: Sequence[Any]) -> list[Any]:
-        pairs = zip(_evaluate(body, for_body + marked(arrays), count), carry, strict=True)
-        return [_spread(new, count) if old.varies else new.array for new, old in pairs]
+        results = _evaluate(body, [*for_body, *map(_Value, arrays, flags)], count)
+        return _arrays(results, flags, count)
 
-    return marked(
-        jax.lax.while_loop(
-            lambda arrays: _evaluate(test, for_test + marked(arrays), count)[0].array,
-            step,
-            [value.array for value in carry],
-        )
+    return [*map(_Value, jax.lax.while_loop(goes_on, step, [v.array for v in carry]), flags)]
+
+
+def _scan(equation: Any, inputs: list[_Value], count: int) -> list[_Value] | None:
+    """A ``scan``, unless JAX passes some value around its body."""
+    params, body = equation.params, equation.params["jaxpr"]
+    outer, inner = (equation.invars, equation.outvars), (body.jaxpr.invars, body.jaxpr.outvars)
+    if [*map(len, outer)] != [*map(len, inner)]:
+        return None
+    # What is not scanned over has the same rank inside as outside, and comes first.
+    end, size = (
+        sum(a.aval.ndim == b.aval.ndim for a, b in zip(*sides, strict=True))
+        for sides in zip(outer, inner, strict=True)
     )
+    shared, rows = inputs[: end - size], inputs[end:]
+    carry = _settled(body, shared, inputs[end - size : end], rows, count)
+    given = [value.varies for value in carry + rows]
+    made = given[:size] + _reached(body.jaxpr, shared + carry + rows)[size:]
+
+    def step(arrays: Sequence[Any], row: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        results = _evaluate(body, [*shared, *map(_Value, [*arrays, *row], given)], count)
+        arrays = _arrays(results, made, count)
+        return arrays[:size], arrays[size:]
+
+    starts = ([value.array for value in values] for values in (carry, rows))
+    last, stacked = jax.lax.scan(
+        step, *starts, params["length"], params["reverse"], params["unroll"]
+    )
+    return [*map(_Value, last + stacked, made)]
+
+
+def _settled(
+    body: Any, before: list[_Value], carry: list[_Value], after: list[_Value], count: int
+) -> list[_Value]:
+    """A loop's carry, with the particles' axis wherever some turn gives it that."""
+    flags = _reached(body.jaxpr, before + carry + after)
+    flags = [flag or value.varies for flag, value in zip(flags, carry, strict=False)]
+    if flags == [value.varies for value in carry]:
+        return carry
+    return _settled(body, before, [*map(_Value, _arrays(carry, flags, count), flags)], after, count)
+
+
+def _arrays(values: list[_Value], flags: list[bool], count: int) -> list[Any]:
+    pairs = zip(values, flags, strict=True)
+    return [_spread(value, count) if flag else value.array for value, flag in pairs]
 
 
 def _reached(jaxpr: Any, inputs: Sequence[_Value]) -> list[bool]:
