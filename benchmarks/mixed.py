@@ -1,6 +1,8 @@
 """empirical_bayes: the coverage of its errors, and its time beside grid EM, NUTS and refitting."""
 
 import argparse
+import itertools
+import resource
 import time
 
 import jax
@@ -14,6 +16,8 @@ from numpyro_vpsa import VPSA, ConvergenceError, empirical_bayes
 
 TRUTH = {"within": 0.5, "between": 1.0, "noise": 1.0}
 GRID_CELLS = {1: 200, 3: 48}  # along each axis; 24 were too few to reach our likelihood
+GRID_FLOATS = 2**28  # in one of its arrays, of which it holds several
+PATIENCE = 3  # times our own time, after which it is stopped
 NEAR = 0.5  # of the log likelihood: grid EM stops when it is this near to ours
 
 
@@ -64,7 +68,7 @@ def coverage(sets):
         print("two groups" if groups else "normal", shares, f"{failures} raised", flush=True)
 
 
-def grid_em(data, goal):
+def grid_em(data, goal, deadline):
     """EM for the NPMLE's weights and the shared values together, until it nears ``goal``."""
     count, _, design, within, between, y = data
     axis = np.linspace(-3, 3, GRID_CELLS[design.shape[1]])
@@ -92,11 +96,10 @@ def grid_em(data, goal):
         )
 
     state = np.full(len(grid), 1 / len(grid)), np.zeros(2), np.float32(4)
-    for turn in range(5000):
+    for turn in itertools.count():
         value, *state = step(quadratic, *state)
-        if value > goal - NEAR:
-            return turn
-    return None
+        if value > goal - NEAR or time.perf_counter() > deadline:
+            return turn, goal - float(value)
 
 
 def nuts(data):
@@ -108,12 +111,14 @@ def nuts(data):
 def race(count, effects):
     data = simulated(np.random.default_rng(0), count, effects)
     found, seconds = timed(lambda: fit(data))
-    print(f"{count} units, {effects} effects: {seconds:.1f} s", flush=True)
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"{count} units, {effects} effects: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
     print(f"  NUTS {timed(lambda: nuts(data))[1]:.1f} s", flush=True)
-    if effects in GRID_CELLS:
+    if effects in GRID_CELLS and count * GRID_CELLS[effects] ** effects <= GRID_FLOATS:
         goal = found.mean_fields["unit_log_density"].sum(1).mean()
-        turns, seconds = timed(lambda: grid_em(data, goal))
-        print(f"  grid EM {seconds:.1f} s ({turns} steps)", flush=True)
+        deadline = time.perf_counter() + PATIENCE * seconds
+        (turns, gap), seconds = timed(lambda: grid_em(data, goal, deadline))
+        print(f"  grid EM {seconds:.1f} s ({turns} steps, {gap:.1f} short)", flush=True)
 
 
 def resampling(count=40):

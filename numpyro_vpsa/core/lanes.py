@@ -24,7 +24,7 @@ _ELEMENTWISE = frozenset(
     "add add_any and atan2 clamp div eq ge gt le lt max min mul ne or pow select_n sub".split()  # noqa: SIM905
 )
 _SHORT = 12  # terms of a sum that is written out, so that it fuses with its neighbours
-_LARGE = 512  # entries for each particle, below which that costs more to compile than it saves
+_LONG = 64  # an axis of data. XLA sums an array without one as well, and compiles it sooner
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 # A library's own primitives may take the particles' axis away, as in an adaptive solver's loop.
 _JAX_OWN = frozenset(
@@ -137,7 +137,7 @@ def _joined(equation: Any, inputs: list[_Value], count: int) -> Any:
 
 def _summed(equation: Any, inputs: list[_Value], count: int) -> Any:
     """XLA gives a sum to a library, along with whatever feeds it, and that can be far slower."""
-    if equation.invars[0].aval.size < _LARGE:
+    if max(equation.invars[0].aval.shape, default=0) < _LONG:
         return None
     array = inputs[0].array
     for axis in sorted(equation.params["axes"], reverse=True):

@@ -50,7 +50,8 @@ _MESSAGES = {
     ),
     Cause.INCONSISTENT: (
         "The field is not self-consistent: its last step moved a mean by {value:.2g} sd, where "
-        "noise explains {limit:.2g}. Weaken the interaction, or raise the temperature."
+        "noise explains {limit:.2g}. Bound any unbounded mean_field value, such as a neuron's "
+        "outer weight. Otherwise weaken the interaction, or raise the temperature."
     ),
     Cause.LOST_MODE: (
         "The search found separated modes, of which tempering lost one that {value:.0%} of its "
