@@ -22,11 +22,12 @@ NEAR = 0.5  # of the log likelihood: grid EM stops when it is this near to ours
 
 
 def model(count, unit, design, within, between, y=None):
-    effects = [numpyro.sample(name, dist.Normal(0.0, 5.0)) for name in ("within", "between")]
+    covariates = {"within": within} | ({} if between is None else {"between": between})
+    fixed = sum(numpyro.sample(n, dist.Normal(0.0, 5.0)) * z for n, z in covariates.items())
     noise = numpyro.sample("noise", dist.HalfNormal(3.0))
     with numpyro.plate("unit", count):
         x = numpyro.sample("x", dist.Normal(0.0, 1.5).expand(design.shape[1:]).to_event(1))
-    mean = jnp.sum(design * x[unit], 1) + effects[0] * within + effects[1] * between
+    mean = jnp.sum(design * x[unit], 1) + fixed
     numpyro.sample("y", dist.Normal(mean, noise), obs=y)
 
 
@@ -110,6 +111,9 @@ def nuts(data):
 
 def race(count, effects):
     data = simulated(np.random.default_rng(0), count, effects)
+    if effects not in GRID_CELLS:
+        # So many effects would absorb a covariate that is constant within units.
+        data = *data[:4], None, data[5] - TRUTH["between"] * data[4]
     found, seconds = timed(lambda: fit(data))
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"{count} units, {effects} effects: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)

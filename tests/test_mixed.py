@@ -299,16 +299,34 @@ def test_labels_that_are_text_are_named():
         run(empirical_bayes(model, "unit"), UNIT.astype(str), T, Y)
 
 
-def test_many_effects_start_near_the_noise_that_they_leave(capsys):
-    def regressions(design, y):
-        noise = sample("noise", dist.HalfNormal(100.0))
-        with plate("unit", len(y)):
-            x = sample("x", dist.Normal(0.0, 5.0).expand([3]).to_event(1))
-            sample("y", dist.Normal(jnp.sum(design * x[:, None], -1), noise).to_event(1), obs=y)
+def regressions(design, y, covariate=None):
+    noise = sample("noise", dist.HalfNormal(100.0))
+    shift = 0 if covariate is None else sample("between", dist.Normal(0.0, 50.0)) * covariate
+    with plate("unit", len(y)):
+        x = sample("x", dist.Normal(0.0, 5.0).expand([3]).to_event(1))
+        mean = jnp.sum(design * x[:, None], -1) + shift
+        sample("y", dist.Normal(mean, noise).to_event(1), obs=y)
 
+
+def distant_units():
     rng = np.random.default_rng(2)
-    design = rng.normal(size=(COUNT, 8, 3))
-    y = np.sum(design * rng.normal(0, 5, (COUNT, 1, 3)), -1) + rng.normal(size=(COUNT, 8))
+    design = np.dstack([np.ones((COUNT, 8)), rng.normal(size=(COUNT, 8, 2))])
+    return design, np.sum(design * rng.normal(0, 5, (COUNT, 1, 3)), -1) + rng.normal(
+        size=(COUNT, 8)
+    )
+
+
+def test_a_covariate_that_each_units_bump_undoes_is_loud():
+    with pytest.raises(ConvergenceError, match="absorbs the shared value 'between'"):
+        run(
+            empirical_bayes(regressions, "unit"),
+            *distant_units(),
+            np.linspace(-1, 1, COUNT)[:, None],
+        )
+
+
+def test_many_effects_start_near_the_noise_that_they_leave(capsys):
+    design, y = distant_units()
     # Units this far apart each get a narrow bump, a share 1 / COUNT of whose fit is still noise.
     squares = sum(np.linalg.lstsq(a, b)[1][0] for a, b in zip(design, y, strict=True))
     exact = np.sqrt(squares / (y.size - 3))

@@ -17,6 +17,7 @@ class Cause(Enum):
     """What a check found. ``results.messages`` puts each into words."""
 
     # Failures
+    ABSORBED = auto()
     AMPLIFIED = auto()
     COLLAPSE = auto()
     DISAGREEMENT = auto()

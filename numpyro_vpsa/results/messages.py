@@ -34,6 +34,11 @@ _MESSAGES = {
         "The law is still drifting in {where}. Check that every latent has a proper prior, or "
         "start nearer to the target with init_strategy."
     ),
+    Cause.ABSORBED: (
+        "The population absorbs the shared value {site!r}: nearly every unit has a bump of its "
+        "own, which moves to undo any change in it. This befalls a covariate that is constant "
+        "within units. Fix or drop it, give units fewer effects, or lower the learning rate."
+    ),
     Cause.FLAT_PROFILE: (
         "The free energy has no minimum in the shared value {site!r}, so the data do not identify "
         "it. A noise scale needs several rows for each unit, or the population takes its place. "

@@ -18,6 +18,7 @@ from .update import can_follow
 _ROUGH = 0.5  # standard errors from the optimum, from where a large cloud is worth its cost
 # The last step, in standard errors and in sd of its tilt. What it leaves is of second order.
 _LAST_STEP, _LAST_TILT = 0.15, 0.15
+_LEFT = 2.0  # times the tolerance may be left of it, which noise alone reaches one time in twenty
 _CHANCE = 3.0  # errors of its own, within which a step is noise
 _PATIENCE = 60  # steps; each at least changes the law as far as weights can follow
 _BACKTRACK, _BACKTRACKS = 0.6, 40
@@ -29,6 +30,9 @@ _DISTANT = 0.2  # of a step; if the weights can follow no more, tempering afresh
 _SAME_ERROR = 0.25  # the relative gap between two clouds' standard errors that confirms them
 _FIRM_ERROR = 0.05  # and within which later clouds need not measure the curvature again
 _FIRM = 3.0  # sd of tilt for each standard error; beyond it a step is long only by a flat stretch
+_ABSORBED = (
+    64.0  # times a curvature: the variance that leaves the largest cloud a quarter off in it
+)
 _FLATTEST = 1e-7  # of the largest scaled curvature, below which one is only rounding
 _MARGIN = 1.3  # on the size of cloud that an error calls for
 
@@ -90,6 +94,9 @@ def _learning(settle: Sequence[Leg], final: bool) -> Leg:
             state = state.charged(passes, state.cloud.size, context)
             near = newton.size < max(_LAST_STEP if final else _ROUGH, _CHANCE * newton.noise)
             gap = _error_gap(state, newton)
+            if lost := _absorbed(state, known, newton):
+                yield state, lost
+                return
             confirmed = gap < _SAME_ERROR
             # Landmarks are chosen anew, and twins have noise of their own.
             lasting = not (state.target.layout.pairs or state.twins) and newton.size < _ROUGH
@@ -98,8 +105,10 @@ def _learning(settle: Sequence[Leg], final: bool) -> Leg:
             if near and not final:
                 yield _stepped(state, known, newton, context)[0] if newton.convex else state, None
                 return
-            if near and confirmed and newton.noise < goal and newton.tilt < _LAST_TILT:
-                yield _displaced(state, known, newton.step, context)[0], None
+            # Narrow wells make even a negligible step a large tilt, so the last may be cut short.
+            part = _LAST_TILT / max(newton.tilt, _LAST_TILT)
+            if near and confirmed and max(newton.noise, (1 - part) * newton.size / _LEFT) < goal:
+                yield _displaced(state, known, part * newton.step, context)[0], None
                 return
             site = state.target.layout.params.owner(newton.worst)
             cause = Cause.UNLEARNT if newton.convex else Cause.FLAT_PROFILE
@@ -113,7 +122,7 @@ def _learning(settle: Sequence[Leg], final: bool) -> Leg:
                     Finding(Cause.DISTANT),
                 )
                 return
-            growth = max(_wanted(newton, goal), 1.0 if confirmed else _MARGIN**2)
+            growth = max(_MARGIN * (newton.noise / goal) ** 2, 1.0 if confirmed else _MARGIN**2)
             state = _renewed(state, growth if near else 1.0, context)
 
     return leg
@@ -131,10 +140,22 @@ def _error_gap(state: State, newton: _Newton) -> float:
     return float(np.max(np.abs(np.log(now / before)), initial=0, where=~bounded))
 
 
-def _wanted(newton: _Newton, goal: float) -> float:
-    """The factor on the cloud that would quieten a step enough."""
-    by_chance = newton.size < _CHANCE * newton.noise
-    return _MARGIN * max(newton.noise / goal, by_chance * newton.tilt / _LAST_TILT) ** 2
+def _absorbed(state: State, known: Profile, newton: _Newton) -> Finding | None:
+    """Test that the units' own wells leave each param a curvature that a cloud can measure.
+
+    The curvature is the information with the law held, less the variance of the tilt. Where the
+    wells can move to undo a param, those two all but cancel, and their noise is what remains.
+    """
+    if not (state.wells and state.report.covariance):
+        return None
+    # It takes two clouds to tell that from a point of inflection.
+    target, errors = state.target, np.diag(np.minimum(newton.covariance, state.report.covariance))
+    ratios = np.diag(known.tilts) * errors * target.temperature / target.learning_rate
+    ratios *= errors < target.layout.strides**2  # a param at its bound has no curvature to measure
+    if ratios.max() < _ABSORBED:
+        return None
+    site = target.layout.params.owner(int(ratios.argmax()))
+    return Finding(Cause.ABSORBED, ratios.max(), _ABSORBED, site)
 
 
 def _runaway(state: State, origin: np.ndarray) -> Finding | None:
