@@ -237,9 +237,9 @@ def _scan(equation: Any, inputs: list[_Value], count: int) -> list[_Value] | Non
         arrays = _arrays(results, made, count)
         return arrays[:size], arrays[size:]
 
-    starts = ([value.array for value in values] for values in (carry, rows))
+    start, xs = ([value.array for value in values] for values in (carry, rows))
     last, stacked = jax.lax.scan(
-        step, *starts, params["length"], params["reverse"], params["unroll"]
+        step, start, xs, params["length"], params["reverse"], params["unroll"]
     )
     return [*map(_Value, last + stacked, made)]
 
