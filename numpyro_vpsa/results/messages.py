@@ -111,7 +111,8 @@ _MESSAGES = {
     Cause.STRAY: (
         "Part of mean_field {site!r} rests on too few particles to be estimated, as when an "
         "observation lies very far from the rest and from the prior. Widen the prior, or give the "
-        "likelihood heavier tails."
+        "likelihood heavier tails. "
+        "If a noise scale can approach zero, bound it away from zero."
     ),
     Cause.UNFINISHED: "Tempering reached {value:.2g} of full strength, and was not yet verified.",
     Cause.UNLEARNT: (

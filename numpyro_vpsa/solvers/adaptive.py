@@ -286,6 +286,8 @@ class _Run(NamedTuple):
         if failure and failure.cause in _CAUSES_OF_ROUNDING:
             return outcomes
         (noisy,) = self.workers.here().map(partial(rounding_noise, state), [self.pilot(5)])
+        if noisy and failure and failure.cause is Cause.STRAY:
+            noisy = Finding(Cause.COLLAPSE)  # log means have dug wells too narrow to resolve
         return [Outcome(state, noisy or failure) for state, failure in outcomes]
 
     def solution(self, outcomes: list[Outcome]) -> Solution:
