@@ -64,8 +64,7 @@ def format_sites(fit: Record, summary: dict[str, Arrays]) -> str:
     if values := fit.shared_values():
         shared = {n: {"estimate": v, "standard_error": errors[n]} for n, v in values.items()}
         parts += [f"Shared by all {'units' if population else 'draws'}:", format_summary(shared)]
-    if values and population:
-        parts += _overfitting(fit.checks[0], population.size)
+        parts += _overfitting(fit.checks[0], population.size) if population else []
     return "\n\n".join(parts)
 
 

@@ -46,7 +46,7 @@ def learning_start(problem: Problem, context: Context) -> State:
     """The first state, at params that are near their optimum."""
     params, widths = _gaussian_params(problem, context)
     state = first_state(problem.with_params(params), context)
-    require_identified(state, context)
+    _require_identified(state, context)
     # Tempering is dear where units dig their own wells, and it has to start again from far params.
     dear = problem.target.layout.population and state.wells and problem.branch is None
     for _ in range(_COVERS if dear else 0):
@@ -149,7 +149,7 @@ def _descended(
     return best, seen[0][0] - value
 
 
-def require_identified(state: State, context: Context) -> None:
+def _require_identified(state: State, context: Context) -> None:
     """Refuse params of which some change is undone by the others, or by moving the particles."""
     target, size = state.target, state.target.params.size
     movable = 2 * target.dimension * (target.dimension <= _MOVABLE)

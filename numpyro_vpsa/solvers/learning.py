@@ -30,9 +30,8 @@ _DISTANT = 0.2  # of a step; if the weights can follow no more, tempering afresh
 _SAME_ERROR = 0.25  # the relative gap between two clouds' standard errors that confirms them
 _FIRM_ERROR = 0.05  # and within which later clouds need not measure the curvature again
 _FIRM = 3.0  # sd of tilt for each standard error; beyond it a step is long only by a flat stretch
-_ABSORBED = (
-    64.0  # times a curvature: the variance that leaves the largest cloud a quarter off in it
-)
+# Times a curvature: the variance of a tilt that leaves even the largest cloud a quarter off in it.
+_ABSORBED = 64.0
 _FLATTEST = 1e-7  # of the largest scaled curvature, below which one is only rounding
 _MARGIN = 1.3  # on the size of cloud that an error calls for
 

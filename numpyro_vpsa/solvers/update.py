@@ -34,7 +34,7 @@ class Update(NamedTuple):
     resolution: Resolution
     notable: Cloud | None  # the pool, weighted by each particle's say in the stiff directions
     step: Step
-    freedom: float  # the law's effective degrees of it
+    freedom: float  # the law's effective degrees of freedom
     shortened: Callable[[float], Field]  # the field after only that part of this update
 
 
